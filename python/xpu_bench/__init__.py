@@ -1,0 +1,1 @@
+"""The `xpu-bench` command: training workloads on stock PyTorch and on xpufuse."""

@@ -1,0 +1,1 @@
+"""Training, timing and reporting, for any workload."""

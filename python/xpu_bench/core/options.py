@@ -1,0 +1,117 @@
+"""The flags that every workload takes, checked before PyTorch is imported."""
+
+import importlib.util
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Protocol
+
+from typer import Option
+
+from xpu_bench.core.errors import BenchError, require_range
+from xpu_bench.core.modes import MODES, Mode
+from xpu_bench.core.outputs import check_writable
+
+if TYPE_CHECKING:
+    from xpu_bench.core.workload import Workload
+
+MAX_COUNT = 2**31 - 1
+
+JsonFlag = Annotated[Path | None, Option(metavar="FILE", help="Write the results as JSON.")]
+
+
+class DeviceType(StrEnum):
+    CPU = "cpu"
+    XPU = "xpu"
+    CUDA = "cuda"
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    BF16 = "bf16"
+    FP16 = "fp16"
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Where a workload runs, and on what data."""
+
+    device: Annotated[DeviceType | None, Option(help="Default: the best present.")] = None
+    precision: Annotated[Precision, Option(help="bf16 and fp16 use autocast.")] = Precision.FP32
+    batch_size: Annotated[int, Option(help="Samples in a step.")] = 128
+    dataset_size: Annotated[int, Option(help="Synthetic samples in an epoch.")] = 12800
+    data: Annotated[
+        Path | None, Option(metavar="DIR", help="A folder of images, instead of synthetic data.")
+    ] = None
+    reuse_batch: Annotated[bool, Option("--reuse-batch", help="Repeat the first batch.")] = False
+    lr: Annotated[float | None, Option(help="Learning rate. Default: the workload's own.")] = None
+    seed: Annotated[int, Option(help="Fixes the weights, the data and their order.")] = 0
+    threads: Annotated[int | None, Option(help="CPU threads. Default: PyTorch's choice.")] = None
+
+    def __post_init__(self) -> None:
+        require_range(1, MAX_COUNT, batch_size=self.batch_size, dataset_size=self.dataset_size)
+        require_range(0, 2**32 - 1, seed=self.seed)
+        require_range(1, 1024, threads=self.threads)
+        if self.lr is not None and not 0 < self.lr < math.inf:
+            raise BenchError(f"--lr must be a positive number, but is {self.lr}")
+        if self.data is None and self.batch_size > self.dataset_size:
+            raise BenchError(
+                f"--batch-size {self.batch_size} is more than --dataset-size {self.dataset_size}"
+            )
+
+
+class WorkloadOptions(Protocol):
+    """A workload's own flags: small enough to send to another process, which loads it again."""
+
+    def load(self, run: RunOptions) -> "Workload": ...
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    use_fused: Annotated[
+        bool, Option(envvar="USE_MYOPS", help="Use xpufuse's operators and optimizer.")
+    ] = False
+    epochs: Annotated[int, Option(help="Timed passes over the data.")] = 3
+    steps: Annotated[int | None, Option(help="Timed steps, instead of --epochs.")] = None
+    warmup_steps: Annotated[int, Option(help="Untimed training steps that come first.")] = 10
+    log_interval: Annotated[int, Option(help="Steps between log lines; 0 for none.")] = 10
+    json: JsonFlag = None
+
+    def __post_init__(self) -> None:
+        require_range(1, MAX_COUNT, epochs=self.epochs, steps=self.steps)
+        require_range(0, MAX_COUNT, warmup_steps=self.warmup_steps, log_interval=self.log_interval)
+        if self.json is not None:
+            check_writable("--json", self.json)
+
+
+@dataclass(frozen=True)
+class CompareOptions:
+    modes: Annotated[str, Option(help="The modes to run, with commas between.")] = ",".join(MODES)
+    rounds: Annotated[int, Option(help="Turns that each mode gets.")] = 5
+    steps: Annotated[
+        int | None, Option(help="Steps in a turn. Default: about half a second's worth.")
+    ] = None
+    warmup_steps: Annotated[int, Option(help="Untimed steps that each mode takes first.")] = 2
+    json: JsonFlag = None
+    plot: Annotated[Path | None, Option(metavar="FILE.png", help="Draw the results.")] = None
+
+    def __post_init__(self) -> None:
+        # The first step compiles and allocates, so it is never timed: hence one warm-up step.
+        require_range(
+            1, MAX_COUNT, rounds=self.rounds, steps=self.steps, warmup_steps=self.warmup_steps
+        )
+        self.chosen_modes()
+        if self.json is not None:
+            check_writable("--json", self.json)
+        if self.plot is not None:
+            check_writable("--plot", self.plot, suffix=".png")
+            if importlib.util.find_spec("matplotlib") is None:
+                raise BenchError("--plot needs matplotlib: pip install 'xpufuse[plot]'")
+
+    def chosen_modes(self) -> list[Mode]:
+        names = [name.strip() for name in self.modes.split(",")]
+        for name in names:
+            if name not in MODES:
+                raise BenchError(f"--modes: there is no {name!r}; choose from {', '.join(MODES)}")
+        return [mode for mode in MODES.values() if mode.name in names]

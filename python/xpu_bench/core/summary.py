@@ -1,0 +1,51 @@
+"""The lines that say what is being run, and on which kernels."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import xpufuse
+from xpu_bench.core.console import console
+from xpu_bench.core.cost import StepCost
+from xpu_bench.core.workload import Workload
+
+
+def describe_model(setup: dict[str, Any]) -> str:
+    sizes = ", ".join(f"{name.replace('_', '-')} {size}" for name, size in setup["model"].items())
+    return f"{setup['workload']} ({sizes}), {setup['precision']}, batch {setup['batch_size']}"
+
+
+def describe_machine(setup: dict[str, Any]) -> str:
+    threads = f", threads {setup['threads']}" if setup["device"] == "cpu" else ""
+    return f"{setup['device']} ({setup['device_name']}{threads}), torch {setup['torch']}"
+
+
+def print_setup(workload: Workload, cost: StepCost, fused: bool) -> None:
+    setup = workload.setup()
+    source = "synthetic" if workload.run.data is None else f"from {workload.run.data}"
+    console.print(describe_model(setup), style="bold")
+    console.print(f"Model:   {cost.parameters:,} parameters, {cost.flops / 1e9:,.2f} GFLOP a step")
+    console.print(f"Data:    {workload.dataset_size:,} training samples, {source}")
+    console.print(f"Device:  {describe_machine(setup)}")
+
+    if not fused:
+        console.print("Fusion:  off")
+    elif (backend := xpufuse.backend_info(workload.device.type)).available:
+        paths = ", ".join(workload.fused_paths)
+        console.print(f"Fusion:  {paths}, on the {backend.name} back end ({backend.detail})")
+    else:
+        console.print(f"Fusion:  unavailable, so PyTorch runs ({backend.detail})", style="yellow")
+
+
+def count_kernels(calls: Iterable[xpufuse.Call]) -> list[dict[str, Any]]:
+    counts = Counter((call.operator, call.backend, call.implementation) for call in calls)
+    return [
+        {"operator": operator, "backend": backend, "implementation": implementation, "calls": count}
+        for (operator, backend, implementation), count in sorted(counts.items())
+    ]
+
+
+def print_kernels(kernels: list[dict[str, Any]]) -> None:
+    for index, kernel in enumerate(kernels):
+        line = "{operator}: {backend} {implementation} x{calls}".format(**kernel)
+        console.print(f"{'' if index else 'Kernels:':9}{line}")

@@ -1,0 +1,100 @@
+"""One training step of one workload in one mode."""
+
+import math
+import time
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+import xpufuse
+from xpu_bench.core.devices import synchronize
+from xpu_bench.core.modes import Mode
+from xpu_bench.core.options import Precision
+from xpu_bench.core.workload import Batch, Workload
+
+DTYPES = {
+    Precision.FP32: torch.float32,
+    Precision.BF16: torch.bfloat16,
+    Precision.FP16: torch.float16,
+}
+
+# Lower than GradScaler's default, which skips its first steps and so makes them look fast.
+INITIAL_LOSS_SCALE = 1024.0
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float
+    seconds: float
+
+
+class Trainer:
+    def __init__(self, workload: Workload, mode: Mode, precision: Precision | None = None) -> None:
+        self.workload = workload
+        self.mode = mode
+        self.device = workload.device
+        self.dtype = DTYPES[precision or workload.run.precision]
+
+        # Built on the CPU, so that the weights are the same on every device.
+        torch.manual_seed(workload.run.seed)
+        self.model: nn.Module = workload.build_model(fused=mode.uses_xpufuse).to(self.device)
+        if mode.channels_last:
+            self.model.to(memory_format=torch.channels_last)
+
+        # With fullgraph, a model that cannot be captured is an error, not eager by another name.
+        loss = torch.compile(workload.loss, fullgraph=True) if mode.compiled else workload.loss
+        self._loss = partial(loss, self.model)
+        self.optimizer = self._build_optimizer()
+        self._scaler = torch.GradScaler(
+            self.device.type, init_scale=INITIAL_LOSS_SCALE, enabled=self.dtype == torch.float16
+        )
+
+    def batch(self, step: int) -> Batch:
+        batch = self.workload.batch(0 if self.workload.run.reuse_batch else step)
+        return tuple(self._in_layout(tensor) for tensor in batch)
+
+    def loss(self, batch: Batch) -> Tensor:
+        with self._autocast():
+            return self._loss(*batch)
+
+    def step(self, batch: Batch, *, protect_weights: bool = False) -> Step:
+        """Forward, backward and update, timed from an idle device to an idle device.
+
+        With `protect_weights`, a non-finite loss skips the update. On a GPU that costs a wait.
+        """
+        synchronize(self.device)
+        start = time.perf_counter()
+        self.optimizer.zero_grad(set_to_none=True)
+        loss = self.loss(batch)
+        self._scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+        if not protect_weights or math.isfinite(loss.item()):
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+        synchronize(self.device)
+        seconds = time.perf_counter() - start
+        return Step(loss.item(), seconds)
+
+    def predict(self, *inputs: Tensor) -> Tensor:
+        with torch.no_grad(), self._autocast():
+            output: Tensor = self.model(*map(self._in_layout, inputs))
+        return output.float()
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        spec = self.workload.optimizer()
+        library = xpufuse.optim if self.mode.uses_xpufuse else torch.optim
+        fused = {"fused": True} if self.mode.torch_fused_optimizer else {}
+        optimizer: torch.optim.Optimizer = getattr(library, spec.name)(
+            self.model.parameters(), **spec.arguments, **fused
+        )
+        return optimizer
+
+    def _autocast(self) -> torch.autocast:
+        enabled = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if enabled else None, enabled)
+
+    def _in_layout(self, tensor: Tensor) -> Tensor:
+        if self.mode.channels_last and tensor.dim() == 4:
+            return tensor.to(memory_format=torch.channels_last)
+        return tensor

@@ -1,0 +1,99 @@
+"""What the trainer needs to know about a workload."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import xpufuse
+from xpu_bench.core.devices import device_name, select_device
+from xpu_bench.core.options import RunOptions
+
+Batch = tuple[Tensor, ...]
+Network = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    name: str  # of a class in both torch.optim and xpufuse.optim
+    arguments: dict[str, float]
+    states_per_parameter: int
+
+
+class Workload(ABC):
+    """A model, its data and its loss. Everything is a function of the seed and the step."""
+
+    name: str
+    fused_paths: tuple[str, ...]
+
+    def __init__(self, run: RunOptions) -> None:
+        self.run = run
+        self.device = select_device(run.device)
+        self.dataset_size = run.dataset_size
+        if run.threads is not None:
+            torch.set_num_threads(run.threads)
+
+    @abstractmethod
+    def shape(self) -> dict[str, Any]:
+        """The model's sizes, by the names of their flags."""
+
+    @abstractmethod
+    def build_model(self, fused: bool) -> nn.Module:
+        """The stock or the fused network. Given one seed, both have the same `state_dict`."""
+
+    @abstractmethod
+    def optimizer(self) -> OptimizerSpec: ...
+
+    @abstractmethod
+    def batch(self, step: int) -> Batch:
+        """The data of one step, on the device."""
+
+    @abstractmethod
+    def meta_batch(self) -> Batch:
+        """A batch that has shapes but no memory, to find out what a step would cost."""
+
+    @abstractmethod
+    def loss(self, model: Network, *batch: Tensor) -> Tensor: ...
+
+    def evaluate(self, model: Network) -> dict[str, float]:
+        """Figures of merit after training."""
+        return {}
+
+    @property
+    def batch_size(self) -> int:
+        """As asked, unless a folder has fewer images than that."""
+        return min(self.run.batch_size, self.dataset_size)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """Whole batches only, so that every step does the same work."""
+        return self.dataset_size // self.batch_size
+
+    def generator(self, *purpose: int) -> torch.Generator:
+        """A random stream on the device that depends only on the seed and on `purpose`."""
+        seed = np.random.SeedSequence(self.run.seed, spawn_key=purpose).generate_state(1)
+        return torch.Generator(self.device).manual_seed(int(seed[0]))
+
+    def setup(self) -> dict[str, Any]:
+        """What a reader needs to repeat the run."""
+        optimizer = self.optimizer()
+        return {
+            "workload": self.name,
+            "model": self.shape(),
+            "optimizer": {"name": optimizer.name, **optimizer.arguments},
+            "precision": self.run.precision,
+            "batch_size": self.batch_size,
+            "dataset_size": self.dataset_size,
+            "data": self.run.data,
+            "reuse_batch": self.run.reuse_batch,
+            "seed": self.run.seed,
+            "device": self.device.type,
+            "device_name": device_name(self.device),
+            "threads": torch.get_num_threads(),
+            "torch": torch.__version__,
+            "backend": asdict(xpufuse.backend_info(self.device.type)),
+        }

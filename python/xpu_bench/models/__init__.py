@@ -1,0 +1,1 @@
+"""The workloads: their flags, networks, data and losses."""

@@ -1,0 +1,84 @@
+"""Each workload's own flags, checked before PyTorch is imported."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from xpu_bench.core.errors import BenchError, require_range
+from xpu_bench.core.options import MAX_COUNT, RunOptions
+
+if TYPE_CHECKING:
+    from xpu_bench.models.classification import Classification
+    from xpu_bench.models.diffusion import Diffusion
+
+NORM_GROUPS = 8
+
+
+@dataclass(frozen=True)
+class MlpOptions:
+    in_dim: Annotated[int, Option(help="Input features. With --data, the pixels.")] = 2048
+    hidden: Annotated[int, Option(help="Width of each layer.")] = 4096
+    layers: Annotated[int, Option(help="Linear+GELU layers before the output layer.")] = 20
+    out_dim: Annotated[int, Option(help="Classes. With --data, the subfolders.")] = 1000
+    img_size: Annotated[int, Option(help="With --data, the side that images are resized to.")] = 32
+    in_ch: Annotated[int, Option(help="With --data, 1 for greyscale or 3 for colour.")] = 3
+
+    def __post_init__(self) -> None:
+        require_range(1, MAX_COUNT, in_dim=self.in_dim, hidden=self.hidden)
+        require_range(1, 16384, img_size=self.img_size)
+        require_range(2, MAX_COUNT, out_dim=self.out_dim)
+        require_range(1, 1000, layers=self.layers)
+        if self.in_ch not in (1, 3):
+            raise BenchError(f"--in-ch must be 1 or 3, but is {self.in_ch}")
+
+    def load(self, run: RunOptions) -> "Classification":
+        from xpu_bench.models.classification import FolderClassification, SyntheticClassification
+
+        if run.data is None:
+            return SyntheticClassification(self, run)
+        return FolderClassification(self, run, run.data)
+
+
+@dataclass(frozen=True)
+class DiffusionOptions:
+    img_size: Annotated[int, Option(help="Side of an image: a multiple of 4.")] = 64
+    in_ch: Annotated[int, Option(help="Channels of an image.")] = 3
+    base_ch: Annotated[int, Option(help="Channels that --ch-mult multiplies.")] = 64
+    ch_mult: Annotated[str, Option(help="A multiplier for each of the three levels.")] = "1,2,4"
+    timesteps: Annotated[int, Option(help="Length of the noise schedule.")] = 1000
+
+    def __post_init__(self) -> None:
+        require_range(1, MAX_COUNT, img_size=self.img_size, in_ch=self.in_ch, base_ch=self.base_ch)
+        require_range(1, 1_000_000, timesteps=self.timesteps)
+        if self.img_size % 4:
+            raise BenchError(
+                f"--img-size must be a multiple of 4, as it is halved twice, but is {self.img_size}"
+            )
+        widths = self.widths()
+        if any(width % NORM_GROUPS or not 0 < width <= MAX_COUNT for width in widths):
+            raise BenchError(
+                f"--base-ch {self.base_ch} with --ch-mult {self.ch_mult} gives {widths} channels; "
+                f"each must be a positive multiple of {NORM_GROUPS} below 2^31"
+            )
+
+    def widths(self) -> tuple[int, int, int]:
+        try:
+            first, second, third = (self.base_ch * int(part) for part in self.ch_mult.split(","))
+        except ValueError:
+            raise BenchError(
+                f"--ch-mult must be three whole numbers such as 1,2,4, but is {self.ch_mult!r}"
+            ) from None
+        return first, second, third
+
+    def require_image_channels(self, flag: str) -> None:
+        if self.in_ch not in (1, 3):
+            raise BenchError(f"{flag} needs --in-ch 1 or 3, but it is {self.in_ch}")
+
+    def load(self, run: RunOptions) -> "Diffusion":
+        if run.data is not None:
+            self.require_image_channels("--data")
+
+        from xpu_bench.models.diffusion import Diffusion
+
+        return Diffusion(self, run)
