@@ -1,0 +1,100 @@
+"""The command line. It imports PyTorch only when a command runs, so that `--help` is quick."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from xpu_bench.core.console import errors
+from xpu_bench.core.errors import BenchError, is_out_of_memory, one_line
+from xpu_bench.core.flags import flags_from_dataclasses
+from xpu_bench.core.options import CompareOptions, RunOptions, TrainOptions, WorkloadOptions
+from xpu_bench.core.outputs import check_writable
+from xpu_bench.models.options import DiffusionOptions, MlpOptions
+
+app = typer.Typer(
+    help="Train with stock PyTorch or with xpufuse's fused operators, and compare them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # boxed help is cramped at 80 columns
+)
+compare_app = typer.Typer(
+    help="Time stock PyTorch's modes and xpufuse side by side.", no_args_is_help=True
+)
+app.add_typer(compare_app, name="compare")
+
+
+@app.command("mlp")
+@flags_from_dataclasses
+def train_mlp(model: MlpOptions, run: RunOptions, training: TrainOptions) -> None:
+    """Train a deep Linear+GELU classifier."""
+    from xpu_bench.core.train import train
+
+    train(model.load(run), training)
+
+
+@app.command("diffusion")
+@flags_from_dataclasses
+def train_diffusion(
+    model: DiffusionOptions,
+    run: RunOptions,
+    training: TrainOptions,
+    samples: Annotated[
+        Path | None, typer.Option(metavar="FILE.png", help="Draw images from the trained model.")
+    ] = None,
+) -> None:
+    """Train a small U-Net to predict noise."""
+    if samples is not None:
+        check_writable("--samples", samples, suffix=".png")
+        model.require_image_channels("--samples")
+
+    from xpu_bench.core.train import train
+    from xpu_bench.models.sampling import save_samples
+
+    workload = model.load(run)
+    trainer = train(workload, training)
+    if samples is not None:
+        save_samples(workload, trainer.predict, samples)
+
+
+@compare_app.command("mlp")
+@flags_from_dataclasses
+def compare_mlp(model: MlpOptions, run: RunOptions, comparing: CompareOptions) -> None:
+    """Compare the modes on a deep Linear+GELU classifier."""
+    _compare(model, run, comparing)
+
+
+@compare_app.command("diffusion")
+@flags_from_dataclasses
+def compare_diffusion(model: DiffusionOptions, run: RunOptions, comparing: CompareOptions) -> None:
+    """Compare the modes on a small U-Net that predicts noise."""
+    _compare(model, run, comparing)
+
+
+def _compare(model: WorkloadOptions, run: RunOptions, comparing: CompareOptions) -> None:
+    from xpu_bench.core.compare.command import compare
+
+    compare(model, run, comparing)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command. A failure that the user can put right ends in one line, not a traceback."""
+    try:
+        app(arguments, prog_name="xpu-bench")
+    except BenchError as error:
+        errors.print(f"error: {error}", style="red")
+        raise SystemExit(1) from None
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        errors.print(
+            f"error: out of memory; try a smaller model or --batch-size ({one_line(error)})",
+            style="red",
+        )
+        raise SystemExit(1) from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`xpu-bench compare`: every mode of one workload, side by side."""

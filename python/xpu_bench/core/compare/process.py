@@ -1,0 +1,79 @@
+"""The parent's handle on a worker.
+
+A process per mode keeps one mode's memory, caches and start-up out of another's figures.
+"""
+
+import contextlib
+import pickle
+import subprocess
+import sys
+import time
+from typing import Any
+
+import psutil
+
+IDLE_POLL_SECONDS = 0.03
+IDLE_TIMEOUT_SECONDS = 5.0
+
+
+class ModeFailedError(Exception):
+    """A mode cannot go on. The message says why."""
+
+
+class ModeProcess:
+    def __init__(self) -> None:
+        # In a session of its own, so that Ctrl-C reaches only the parent.
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "xpu_bench.core.compare.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+
+    def request(self, method: str, *arguments: object) -> Any:
+        """Call a method of the `Worker`, and wait for its result."""
+        assert self._child.stdin is not None and self._child.stdout is not None
+        try:
+            pickle.dump((method, arguments), self._child.stdin)
+            self._child.stdin.flush()
+            result, failure = pickle.load(self._child.stdout)
+        except (EOFError, BrokenPipeError):
+            status = self._child.wait()
+            how = "was killed, perhaps for lack of memory" if status == -9 else "ended"
+            raise ModeFailedError(f"its process {how} (status {status})") from None
+        if failure is not None:
+            raise ModeFailedError(failure)
+        return result
+
+    def wait_until_idle(self) -> None:
+        """Thread pools spin for a while after their work, and would slow the next mode's turn."""
+        deadline = time.monotonic() + IDLE_TIMEOUT_SECONDS
+        family = self._family()
+        before, after = -1.0, _cpu_seconds(family)
+        while after != before and time.monotonic() < deadline:
+            time.sleep(IDLE_POLL_SECONDS)
+            before, after = after, _cpu_seconds(family)
+
+    def close(self) -> None:
+        for process in self._family():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        with contextlib.suppress(BrokenPipeError), self._child:
+            pass  # leaving the block closes the pipes and reaps the child
+
+    def _family(self) -> list[psutil.Process]:
+        """The worker, and the compilers that it has started."""
+        if self._child.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                worker = psutil.Process(self._child.pid)
+                return [worker, *worker.children(recursive=True)]
+        return []
+
+
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            total += times.user + times.system
+    return total

@@ -1,0 +1,89 @@
+"""What a comparison has measured so far, and what follows from it."""
+
+import statistics
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from xpu_bench.core.compare.gradients import GradientCheck
+from xpu_bench.core.compare.machine import Machine
+from xpu_bench.core.cost import StepCost
+from xpu_bench.core.modes import Mode
+
+
+@dataclass
+class ModeResult:
+    mode: Mode
+    failure: str | None = None
+    rounds: list[list[float]] = field(default_factory=list)  # the seconds of each step
+    last_loss: float | None = None
+    startup_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    kernels: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def timed(self) -> bool:
+        return bool(self.rounds) and self.failure is None
+
+    @property
+    def median(self) -> float:
+        return statistics.median(map(statistics.median, self.rounds))
+
+    @property
+    def spread(self) -> tuple[float, float]:
+        """The step times of the fastest round and of the slowest."""
+        times = [statistics.median(steps) for steps in self.rounds]
+        return min(times), max(times)
+
+
+@dataclass
+class Comparison:
+    setup: dict[str, Any]
+    cost: StepCost
+    results: list[ModeResult]
+    status: str = "failed"
+    machine: Machine | None = None
+    gradients: dict[str, list[GradientCheck]] = field(default_factory=dict)  # by mode
+    groups: list[list[str]] = field(default_factory=list)  # the modes that took turns together
+
+    @property
+    def timed(self) -> list[ModeResult]:
+        return [result for result in self.results if result.timed]
+
+    @property
+    def fastest_stock(self) -> ModeResult | None:
+        stock = [result for result in self.timed if not result.mode.uses_xpufuse]
+        return min(stock, key=lambda result: result.median, default=None)
+
+    def speedup(self, result: ModeResult) -> float | None:
+        peer = self.fastest_stock
+        return peer.median / result.median if peer is not None and result.timed else None
+
+    def share_of_peak(self, result: ModeResult) -> float | None:
+        if self.machine is None or not result.timed:
+            return None
+        return self.cost.flops / result.median / self.machine.peak_flops
+
+    def to_json(self) -> dict[str, Any]:
+        peer = self.fastest_stock
+        return {
+            **self.setup,
+            "status": self.status,
+            "cost": asdict(self.cost),
+            "machine": asdict(self.machine) if self.machine else None,
+            "limit_seconds": self.machine.limit_seconds(self.cost) if self.machine else None,
+            "groups": self.groups,
+            "fastest_stock": peer.mode.name if peer else None,
+            "modes": {result.mode.name: self._mode_json(result) for result in self.results},
+            "gradients": {
+                mode: [{**asdict(check), "passed": check.passed} for check in checks]
+                for mode, checks in self.gradients.items()
+            },
+        }
+
+    def _mode_json(self, result: ModeResult) -> dict[str, Any]:
+        return {
+            "median_step_seconds": result.median if result.timed else None,
+            "speedup": self.speedup(result),
+            "share_of_peak": self.share_of_peak(result),
+            **{name: value for name, value in asdict(result).items() if name != "mode"},
+        }

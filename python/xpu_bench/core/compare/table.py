@@ -1,0 +1,71 @@
+"""Prints a comparison."""
+
+from rich import box
+from rich.table import Table
+
+from xpu_bench.core.compare.results import Comparison, ModeResult
+from xpu_bench.core.console import console, format_bytes, format_milliseconds
+from xpu_bench.core.summary import print_kernels
+
+COLUMNS = ("Step ms", "Spread", "Ratio", "Of peak", "Memory", "Start-up", "Loss")
+
+
+def print_comparison(comparison: Comparison) -> None:
+    for result in comparison.timed:
+        print_kernels(result.kernels)
+
+    table = Table("Mode", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in COLUMNS:
+        table.add_column(heading, justify="right", overflow="fold")
+    for result in comparison.results:
+        style = "bold" if result.mode.uses_xpufuse else None
+        table.add_row(result.mode.name, *_cells(comparison, result), style=style)
+    console.print(table)
+
+    for result in comparison.results:
+        if result.failure is not None:
+            console.print(f"{result.mode.name} could not run: {result.failure}", style="yellow")
+    _print_limit(comparison)
+    peer = comparison.fastest_stock
+    for result in comparison.timed:
+        if result.mode.uses_xpufuse and peer is not None:
+            console.print(
+                f"{result.mode.name} runs at {comparison.speedup(result):.2f}x the speed of the "
+                f"fastest stock mode ({peer.mode.name}).",
+                style="bold",
+            )
+
+
+def _cells(comparison: Comparison, result: ModeResult) -> list[str]:
+    if not result.timed:
+        return ["not run" if result.failure is None else "cannot run"]
+    speedup, memory = comparison.speedup(result), result.peak_memory_bytes
+    return [
+        format_milliseconds(result.median),
+        "-".join(map(format_milliseconds, result.spread)),
+        "-" if speedup is None else f"{speedup:.2f}x",
+        f"{comparison.share_of_peak(result):.0%}",
+        "-" if memory is None else format_bytes(memory),
+        f"{result.startup_seconds:.1f} s",
+        f"{result.last_loss:.4f}",
+    ]
+
+
+def _print_limit(comparison: Comparison) -> None:
+    machine, cost = comparison.machine, comparison.cost
+    assert machine is not None  # it is measured before any mode is timed
+    console.print(
+        f"Measured peak: {machine.peak_flops / 1e9:,.0f} GFLOP/s ({machine.peak_source}) and "
+        f"{machine.bytes_per_second / 1e9:,.0f} GB/s."
+    )
+    console.print(
+        f"Limit for this step: {format_milliseconds(machine.limit_seconds(cost))} ms "
+        f"({cost.flops / 1e9:,.2f} GFLOP, plus {format_bytes(cost.optimizer_traffic_bytes)} "
+        "of optimizer traffic)."
+    )
+    kernels = (kernel for result in comparison.timed for kernel in result.kernels)
+    if any("winograd" in kernel["implementation"] for kernel in kernels):
+        console.print(
+            "Winograd does fewer multiplications than this nominal count, so it can pass 100% "
+            "of the peak and beat the limit."
+        )
