@@ -1,0 +1,25 @@
+"""Fused training operators for PyTorch."""
+
+from xpufuse import functional, optim, testing
+from xpufuse.backends import BackendInfo, backend_info, empty_cache, measure_fma_peak
+from xpufuse.errors import ArgumentError, FallbackWarning
+from xpufuse.recording import Call, record
+from xpufuse.switches import check_finite, force_kernels
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "BackendInfo",
+    "Call",
+    "FallbackWarning",
+    "backend_info",
+    "check_finite",
+    "empty_cache",
+    "force_kernels",
+    "functional",
+    "measure_fma_peak",
+    "optim",
+    "record",
+    "testing",
+]

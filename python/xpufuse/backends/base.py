@@ -1,0 +1,30 @@
+"""What the operators need from a back end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Backend(ABC):
+    name: str
+    detail: str
+
+    def __init__(self, kernels: Any) -> None:
+        self.kernels = kernels
+        # The (operator, kernel) pairs that produced non-finite values where PyTorch did not.
+        self.retired: set[tuple[str, str]] = set()
+
+    @abstractmethod
+    def stream(self, tensor: Tensor) -> object:
+        """The native stream on which work for this tensor belongs right now."""
+
+    @abstractmethod
+    def empty_cache(self) -> None:
+        """Returns the memory that is kept for reuse."""
+
+    def empty(self, like: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+        """A dense tensor with the dtype and device of `like`."""
+        return torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)

@@ -1,0 +1,73 @@
+"""Checks and conversions that every operator's arguments go through."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from xpufuse.errors import ArgumentError
+from xpufuse.ops.activations import ACTIVATIONS
+
+
+def describe(tensor: Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)} on {tensor.device}"
+
+
+def activation_name(operator: str, activation: str | None) -> str:
+    if activation is None:
+        return "none"
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        known = ", ".join(repr(name) for name in ACTIVATIONS if name != "none")
+        raise ArgumentError(f"{operator}: activation is {activation!r} but must be None, {known}")
+    return activation
+
+
+def check_matches(
+    operator: str,
+    name: str,
+    tensor: Tensor | None,
+    x: Tensor,
+    shape: Sequence[int] | None = None,
+    dtypes: Sequence[torch.dtype] | None = None,
+) -> None:
+    """Requires x's device, x's dtype or one of `dtypes`, and `shape` if there is one."""
+    if tensor is None:
+        return
+    if tensor.device != x.device or tensor.dtype not in (dtypes or (x.dtype,)):
+        raise ArgumentError(f"{operator}: {name} is {describe(tensor)} but x is {describe(x)}")
+    if shape is not None and tensor.shape != shape:
+        raise ArgumentError(
+            f"{operator}: {name} is {list(tensor.shape)} but must be {list(shape)} "
+            f"(x is {list(x.shape)})"
+        )
+
+
+def check_addable(
+    operator: str, name: str, tensor: Tensor, x: Tensor, shape: Sequence[int]
+) -> None:
+    if tensor.device != x.device and tensor.dim() > 0:
+        raise ArgumentError(f"{operator}: {name} is {describe(tensor)} but x is {describe(x)}")
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    if any(ours != theirs and ours != 1 and theirs != 1 for ours, theirs in pairs):
+        raise ArgumentError(
+            f"{operator}: {name} is {list(tensor.shape)} but the output is {list(shape)}"
+        )
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives products on x's device, if it is on."""
+    if not torch._C._is_any_autocast_enabled():
+        return None
+    device = x.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(dtype) if eligible else tensor
+
+
+def autocast_or_none(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if tensor is None else autocast(tensor, dtype)

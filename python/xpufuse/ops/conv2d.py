@@ -1,0 +1,191 @@
+"""activation(conv2d(x, weight) + bias) + residual"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xpufuse.backends import Backend
+from xpufuse.errors import ArgumentError
+from xpufuse.ops import arguments
+from xpufuse.ops.conv2d_shapes import as_pair, check_shapes, out_shape, total_padding
+from xpufuse.ops.layout import dense, dense_or_none, prefers_channels_last
+from xpufuse.ops.operator import Gradients, Implementation, Plan
+from xpufuse.ops.product import Product, VendorThenEpilogue
+from xpufuse.ops.registration import Registered
+
+
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: str | int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """activation(conv2d(x, weight) + bias) + residual. Channels-last is the fast layout."""
+    name = arguments.activation_name("conv2d", activation)
+    if x.dim() not in (3, 4) or weight.dim() != 4:
+        raise ArgumentError(
+            "conv2d: x needs three or four dimensions and weight four "
+            f"(x is {list(x.shape)}, weight is {list(weight.shape)})"
+        )
+    if x.dim() == 3:
+        out = conv2d(
+            x[None], weight, bias, stride, padding, dilation, groups, activation=activation
+        )[0]
+        if residual is None:
+            return out
+        arguments.check_addable("conv2d", "residual", residual, x, out.shape)
+        return out + residual
+    if dtype := arguments.autocast_dtype(x):
+        x, weight = arguments.autocast(x, dtype), arguments.autocast(weight, dtype)
+        bias = arguments.autocast_or_none(bias, dtype)
+
+    stride, dilation = as_pair("stride", stride, 1), as_pair("dilation", dilation, 1)
+    if isinstance(padding, str):
+        rows, columns = total_padding(padding, weight.shape, stride, dilation)
+        if rows % 2 or columns % 2:
+            x = F.pad(x, (0, columns % 2, 0, rows % 2))
+        padding = rows // 2, columns // 2
+    padding = as_pair("padding", padding, 0)
+    shape = out_shape(x.shape, weight.shape, stride, padding, dilation)
+    check_shapes(x.shape, weight.shape, groups, shape)
+    arguments.check_matches("conv2d", "weight", weight, x)
+    arguments.check_matches("conv2d", "bias", bias, x, (shape[1],))
+
+    objection = "PyTorch defines what an empty filter does" if weight.numel() == 0 else None
+    layouts = prefers_channels_last(x), prefers_channels_last(weight)
+    args = Conv2dArgs(x, weight, bias, residual, stride, padding, dilation, groups, *layouts, name)
+    return _call(args, shape, objection)
+
+
+class Conv2dArgs(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    residual: Tensor | None
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+    x_channels_last: bool
+    weight_channels_last: bool
+    activation: str
+
+    @property
+    def geometry(self) -> tuple[Sequence[int], Sequence[int], Sequence[int], int]:
+        return self.stride, self.padding, self.dilation, self.groups
+
+    def dense_operands(self) -> tuple[Tensor, Tensor]:
+        return dense(self.x, self.x_channels_last), dense(self.weight, self.weight_channels_last)
+
+
+class Fused(Implementation[Conv2dArgs]):
+    name = "fused"
+
+    def plan(self, backend: Backend, args: Conv2dArgs) -> Plan:
+        x = args.x
+        plan: Plan = backend.kernels.plan_conv2d(
+            backend.stream(x),
+            x.dtype,
+            x.shape,
+            args.weight.shape,
+            args.geometry,
+            args.x_channels_last,
+        )
+        return plan
+
+    def forward(
+        self, backend: Backend, args: Conv2dArgs, training: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        out, saved = CONV2D.empty_results(backend, args, training)
+        backend.kernels.conv2d_forward(
+            backend.stream(out),
+            *args.dense_operands(),
+            args.geometry,
+            CONV2D.epilogue(args, saved),
+            out,
+        )
+        return out, saved
+
+    def backward(
+        self,
+        backend: Backend,
+        args: Conv2dArgs,
+        saved: Tensor | None,
+        grad: Tensor,
+        needs: Sequence[bool],
+    ) -> Gradients:
+        grads = CONV2D.empty_gradients(backend, args, needs)
+        backend.kernels.conv2d_backward(
+            backend.stream(grad),
+            *args.dense_operands(),
+            args.geometry,
+            CONV2D.epilogue_grad(args, saved, grad, grads[2]),
+            grads[:2],
+        )
+        return grads
+
+
+class Conv2d(Product[Conv2dArgs]):
+    name = "conv2d"
+    arguments = Conv2dArgs
+    option_schema = (
+        "SymInt[] stride",
+        "SymInt[] padding",
+        "SymInt[] dilation",
+        "SymInt groups",
+        "bool x_channels_last",
+        "bool weight_channels_last",
+        "str activation",
+    )
+
+    def __init__(self) -> None:
+        self.implementations = (Fused(), VendorThenEpilogue(self))
+
+    def out_shape(self, args: Conv2dArgs) -> Sequence[int]:
+        return out_shape(args.x.shape, args.weight.shape, args.stride, args.padding, args.dilation)
+
+    def layouts(self, args: Conv2dArgs) -> tuple[bool, bool, bool]:
+        x, weight = args.x_channels_last, args.weight_channels_last
+        return x or weight, x, weight
+
+    def by_channel(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def multiply(self, args: Conv2dArgs, bias: Tensor | None) -> Tensor:
+        return F.conv2d(args.x, args.weight, bias, *args.geometry)
+
+    def multiply_backward(
+        self, backend: Backend | None, args: Conv2dArgs, grad_z: Tensor, needs: Sequence[bool]
+    ) -> Gradients:
+        stride, padding, dilation, groups = args.geometry
+        wanted = (needs[0], needs[1], False)
+        grad_x, grad_weight, _ = torch.ops.aten.convolution_backward.default(
+            grad_z,
+            args.x,
+            args.weight,
+            None,
+            stride,
+            padding,
+            dilation,
+            False,
+            (0, 0),
+            groups,
+            wanted,
+        )
+        return [
+            dense_or_none(grad_x if needs[0] else None, args.x_channels_last),
+            dense_or_none(grad_weight if needs[1] else None, args.weight_channels_last),
+        ]
+
+
+CONV2D = Conv2d()
+_call = Registered(CONV2D)

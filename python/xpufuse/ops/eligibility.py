@@ -1,0 +1,46 @@
+"""Which tensors a kernel may read through a raw pointer."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+KERNEL_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+MOST_DIMENSIONS = 5
+
+
+def why_not_plain(tensors: Iterable[Tensor | None]) -> str | None:
+    """Why these tensors need PyTorch's own operators. Dynamo can trace this."""
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in PLAIN_TYPES:
+            return f"{type(tensor).__name__} is a tensor subclass"
+        if tensor.dtype not in KERNEL_DTYPES:
+            return f"there are no kernels for {tensor.dtype}"
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return "the tensor is not a strided one"
+    return None
+
+
+def why_transformed() -> str | None:
+    """Why the present context needs PyTorch's own operators. Dynamo can trace this."""
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation is active"
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return "torch.jit is tracing"
+    return None
+
+
+def is_observed() -> bool:
+    """Whether something follows the dispatcher's calls, and would miss a kernel called directly."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_lazy(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether a tensor's memory holds its values negated, which the dispatcher resolves."""
+    return any(tensor is not None and tensor.is_neg() for tensor in tensors)

@@ -1,0 +1,201 @@
+"""activation(group_norm(x) · weight + bias + shift) + residual"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from xpufuse.backends import Backend
+from xpufuse.errors import ArgumentError
+from xpufuse.ops import arguments
+from xpufuse.ops.activations import ACTIVATIONS, activate
+from xpufuse.ops.eligibility import MOST_DIMENSIONS
+from xpufuse.ops.layout import dense, dense_or_none, empty_like, prefers_channels_last
+from xpufuse.ops.operator import Gradients, Implementation, Operator, Plan
+from xpufuse.ops.registration import Registered
+
+# For each sample and group: the mean as a sum of two floats, and 1 / sqrt(variance + eps).
+STATS = 3
+
+
+def group_norm(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    shift: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """activation(group_norm(x) · weight + bias + shift) + residual.
+
+    x is [N, C, ...], weight and bias are [C], and shift is [N, C].
+    """
+    name = arguments.activation_name("group_norm", activation)
+    shape = x.shape
+    if len(shape) < 2 or num_groups < 1 or shape[1] % num_groups != 0:
+        raise ArgumentError(
+            f"group_norm: x is {list(shape)} but must be [N, C, ...], with C a multiple of "
+            f"num_groups ({num_groups})"
+        )
+    # Autocast runs norms in fp32 on GPUs, and leaves them alone on the CPU.
+    if not x.is_cpu and arguments.autocast_dtype(x):
+        x = arguments.autocast(x, torch.float32)
+        weight = arguments.autocast_or_none(weight, torch.float32)
+        bias = arguments.autocast_or_none(bias, torch.float32)
+
+    dtypes = (x.dtype, torch.promote_types(x.dtype, torch.float32))
+    arguments.check_matches("group_norm", "weight", weight, x, shape[1:2], dtypes)
+    arguments.check_matches("group_norm", "bias", bias, x, shape[1:2], dtypes)
+    objection = "x has more than five dimensions" if len(shape) > MOST_DIMENSIONS else None
+    if shift is not None:
+        arguments.check_matches("group_norm", "shift", shift, x, shape[:2], (shift.dtype,))
+        if torch.promote_types(x.dtype, shift.dtype) != x.dtype:
+            objection = "shift promotes the output's dtype"
+    args = GroupNormArgs(
+        x, weight, bias, shift, residual, num_groups, eps, prefers_channels_last(x), name
+    )
+    return _call(args, shape, objection)
+
+
+class GroupNormArgs(NamedTuple):
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    shift: Tensor | None
+    residual: Tensor | None
+    groups: int
+    eps: float
+    channels_last: bool
+    activation: str
+
+    @property
+    def affine(self) -> tuple[Tensor | None, ...]:
+        return self.weight, self.bias, self.shift
+
+    def fields(self, stats: Tensor | None) -> tuple[object, ...]:
+        """The fields of the C++ GroupNorm."""
+        affine = tuple(map(dense_or_none, self.affine))
+        return dense(self.x, self.channels_last), affine, self.activation, dense_or_none(stats)
+
+    def shifted(self, normalized: Tensor) -> Tensor:
+        if self.shift is None:
+            return normalized
+        return normalized + self.shift.reshape(*self.shift.shape, *[1] * (self.x.dim() - 2))
+
+    def sizes(self) -> tuple[int, int, int, int]:
+        """As ATen's native_group_norm takes them."""
+        shape = self.x.shape
+        return shape[0], shape[1], math.prod(shape[2:]), self.groups
+
+
+class Fused(Implementation[GroupNormArgs]):
+    name = "fused"
+
+    def plan(self, backend: Backend, args: GroupNormArgs) -> Plan:
+        x = args.x
+        plan: Plan = backend.kernels.plan_group_norm(
+            backend.stream(x), x.dtype, x.numel(), math.prod(x.shape[2:])
+        )
+        return plan
+
+    def forward(
+        self, backend: Backend, args: GroupNormArgs, training: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        out, stats = GROUP_NORM.empty_results(backend, args, training)
+        residual = dense_or_none(args.residual, args.channels_last)
+        backend.kernels.group_norm_forward(
+            backend.stream(out), *args.fields(stats), args.eps, (residual,), out
+        )
+        return out, stats
+
+    def backward(
+        self,
+        backend: Backend,
+        args: GroupNormArgs,
+        saved: Tensor | None,
+        grad: Tensor,
+        needs: Sequence[bool],
+    ) -> Gradients:
+        grads = GROUP_NORM.empty_gradients(backend, args, needs)
+        backend.kernels.group_norm_backward(
+            backend.stream(grad), *args.fields(saved), dense(grad, args.channels_last), grads
+        )
+        return grads
+
+
+class GroupNorm(Operator[GroupNormArgs]):
+    name = "group_norm"
+    arguments = GroupNormArgs
+    tensor_schema = ("Tensor x", "Tensor? weight", "Tensor? bias", "Tensor? shift")
+    option_schema = ("SymInt groups", "float eps", "bool channels_last", "str activation")
+    implementations = (Fused(),)
+
+    def reference(self, args: GroupNormArgs) -> Tensor:
+        normalized = torch.group_norm(args.x, args.groups, *_aten_affine(args), args.eps)
+        return activate(args.shifted(normalized), args.activation, args.residual)
+
+    def reference_forward(
+        self, args: GroupNormArgs, training: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        z, mean, rstd = _aten_forward(args)
+        stats = torch.stack((mean, torch.zeros_like(mean), rstd), -1).float()
+        return dense(activate(z, args.activation, args.residual), args.channels_last), stats
+
+    def reference_backward(
+        self, args: GroupNormArgs, saved: Tensor | None, grad: Tensor, needs: Sequence[bool]
+    ) -> Gradients:
+        z, mean, rstd = _aten_forward(args)
+        grad_z = ACTIVATIONS[args.activation].backward(grad, z).contiguous()
+        grads = torch.ops.aten.native_group_norm_backward.default(
+            grad_z, args.x.contiguous(), mean, rstd, _aten_affine(args)[0], *args.sizes(), needs[:3]
+        )
+        grad_shift = grad_z.view(args.sizes()[:3]).sum(2) if needs[3] else None
+        return [
+            None if target is None else target.copy_(value)
+            for target, value in zip(
+                self.empty_gradients(None, args, needs), (*grads, grad_shift), strict=True
+            )
+        ]
+
+    def empty_results(
+        self, backend: Backend | None, args: GroupNormArgs, training: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        x = args.x
+        stats = x.new_empty((x.shape[0], args.groups, STATS), dtype=torch.float32)
+        return empty_like(backend, x, args.channels_last), stats
+
+    def empty_gradients(
+        self, backend: Backend | None, args: GroupNormArgs, needs: Sequence[bool]
+    ) -> Gradients:
+        return [
+            empty_like(backend, args.x, args.channels_last) if needs[0] else None,
+            *(
+                each.new_empty(each.shape) if need and each is not None else None
+                for each, need in zip(args.affine, needs[1:], strict=True)
+            ),
+        ]
+
+
+def _aten_affine(args: GroupNormArgs) -> tuple[Tensor | None, Tensor | None]:
+    """ATen cannot differentiate a bias that comes without a weight."""
+    if args.weight is None and args.bias is not None:
+        return torch.ones_like(args.bias), args.bias
+    return args.weight, args.bias
+
+
+def _aten_forward(args: GroupNormArgs) -> tuple[Tensor, Tensor, Tensor]:
+    """The value before the activation, the mean and the rstd."""
+    weight, bias = map(dense_or_none, _aten_affine(args))
+    normalized, mean, rstd = torch.native_group_norm(
+        args.x.contiguous(), weight, bias, *args.sizes(), args.eps
+    )
+    return args.shifted(normalized), mean, rstd
+
+
+GROUP_NORM = GroupNorm()
+_call = Registered(GROUP_NORM)

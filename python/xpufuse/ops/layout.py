@@ -1,0 +1,59 @@
+"""The two dense layouts that kernels take: contiguous, and channels-last."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from xpufuse.backends import Backend
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def prefers_channels_last(tensor: Tensor) -> bool:
+    """Whether PyTorch would give this tensor's results that layout, ambiguous strides included."""
+    if tensor.dim() not in _CHANNELS_LAST:
+        return False
+    shape, strides = tensor.shape, tensor.stride()
+    if strides[1] == 0 or 0 in shape:
+        return False
+    reach = strides[1] * shape[1]
+    for dim in range(len(shape) - 1, 1, -1):
+        if strides[dim] < reach:
+            return False
+        reach = strides[dim] * shape[dim]
+    return bool(strides[0] >= reach and reach != strides[1])
+
+
+def dense(tensor: Tensor, channels_last: bool = False) -> Tensor:
+    if channels_last:
+        return tensor.contiguous(memory_format=_CHANNELS_LAST[tensor.dim()])
+    return tensor.contiguous()
+
+
+def dense_or_none(tensor: Tensor | None, channels_last: bool = False) -> Tensor | None:
+    return None if tensor is None else dense(tensor, channels_last)
+
+
+def dense_strides(shape: Sequence[int], channels_last: bool) -> list[int]:
+    strides = [1] * len(shape)
+    stride = (shape[1] or 1) if channels_last else 1
+    for dim in range(len(shape) - 1, -1, -1):
+        if not (channels_last and dim == 1):
+            strides[dim] = stride
+            stride *= shape[dim] or 1
+    return strides
+
+
+def empty(
+    backend: Backend | None, like: Tensor, shape: Sequence[int], channels_last: bool = False
+) -> Tensor:
+    """An uninitialised tensor with the dtype and device of `like`, from the back end if any."""
+    strides = dense_strides(shape, channels_last)
+    if backend is None:
+        return like.new_empty_strided(shape, strides)
+    return backend.empty(like, shape, strides)
+
+
+def empty_like(backend: Backend | None, tensor: Tensor, channels_last: bool = False) -> Tensor:
+    return empty(backend, tensor, tensor.shape, channels_last)

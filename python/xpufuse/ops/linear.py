@@ -1,0 +1,148 @@
+"""activation(x · weightᵀ + bias) + residual"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xpufuse.backends import Backend
+from xpufuse.errors import ArgumentError
+from xpufuse.ops import arguments
+from xpufuse.ops.eligibility import PLAIN_TYPES
+from xpufuse.ops.layout import empty_like
+from xpufuse.ops.operator import Gradients, Implementation, Plan
+from xpufuse.ops.product import Product, VendorThenEpilogue
+from xpufuse.ops.registration import Registered
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """activation(x · weightᵀ + bias) + residual, for x [..., in] and weight [out, in]."""
+    name = arguments.activation_name("linear", activation)
+    if type(weight) not in PLAIN_TYPES or x.is_nested or weight.dim() == 1:
+        reason = "x is nested, or weight is a vector or a tensor subclass"
+        return _call.run_reference(LinearArgs(x, weight, bias, residual, name), reason)
+    if dtype := arguments.autocast_dtype(x):
+        x, weight = arguments.autocast(x, dtype), arguments.autocast(weight, dtype)
+        bias = arguments.autocast_or_none(bias, dtype)
+
+    x_shape, weight_shape = x.shape, weight.shape
+    if not x_shape or len(weight_shape) != 2 or x_shape[-1] != weight_shape[1]:
+        raise ArgumentError(_describe_mismatch(x_shape, weight_shape))
+    shape = (*x_shape[:-1], weight_shape[0])
+    arguments.check_matches("linear", "weight", weight, x)
+    arguments.check_matches("linear", "bias", bias, x)
+    objection = None
+    if bias is not None and bias.shape != shape[-1:]:
+        arguments.check_addable("linear", "bias", bias, x, shape)
+        objection = "bias is not one value for each output feature"
+    return _call(LinearArgs(x, weight, bias, residual, name), shape, objection)
+
+
+def _describe_mismatch(x: Sequence[int], weight: Sequence[int]) -> str:
+    problem = "x needs at least one dimension and weight two"
+    if x and len(weight) == 2:
+        problem = f"x has {x[-1]} features but weight expects {weight[1]}"
+    return f"linear: {problem} (x is {list(x)}, weight is {list(weight)})"
+
+
+class LinearArgs(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    residual: Tensor | None
+    activation: str
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    if tensor.dim() == 2:
+        return tensor
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+class Fused(Implementation[LinearArgs]):
+    name = "fused"
+
+    def plan(self, backend: Backend, args: LinearArgs) -> Plan:
+        x, (out_features, in_features) = args.x, args.weight.shape
+        plan: Plan = backend.kernels.plan_linear(
+            backend.stream(x), x.dtype, math.prod(x.shape[:-1]), in_features, out_features
+        )
+        return plan
+
+    def forward(
+        self, backend: Backend, args: LinearArgs, training: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        out, saved = LINEAR.empty_results(backend, args, training)
+        backend.kernels.linear_forward(
+            backend.stream(out),
+            _rows(args.x),
+            args.weight,
+            LINEAR.epilogue(args, saved),
+            _rows(out),
+        )
+        return out, saved
+
+    def backward(
+        self,
+        backend: Backend,
+        args: LinearArgs,
+        saved: Tensor | None,
+        grad: Tensor,
+        needs: Sequence[bool],
+    ) -> Gradients:
+        grad_x, grad_weight, grad_bias = grads = LINEAR.empty_gradients(backend, args, needs)
+        backend.kernels.linear_backward(
+            backend.stream(grad),
+            _rows(args.x),
+            args.weight,
+            LINEAR.epilogue_grad(args, saved, grad, grad_bias),
+            (None if grad_x is None else _rows(grad_x), grad_weight),
+        )
+        return grads
+
+
+class Linear(Product[LinearArgs]):
+    name = "linear"
+    arguments = LinearArgs
+    option_schema = ("str activation",)
+
+    def __init__(self) -> None:
+        self.implementations = (Fused(), VendorThenEpilogue(self))
+
+    def out_shape(self, args: LinearArgs) -> Sequence[int]:
+        return (*args.x.shape[:-1], args.weight.shape[0])
+
+    def layouts(self, args: LinearArgs) -> tuple[bool, bool, bool]:
+        return False, False, False
+
+    def by_channel(self, tensor: Tensor) -> Tensor:
+        return _rows(tensor)
+
+    def multiply(self, args: LinearArgs, bias: Tensor | None) -> Tensor:
+        return F.linear(args.x, args.weight, bias)
+
+    def multiply_backward(
+        self, backend: Backend | None, args: LinearArgs, grad_z: Tensor, needs: Sequence[bool]
+    ) -> Gradients:
+        grad_x = grad_weight = None
+        if needs[0]:
+            grad_x = empty_like(backend, args.x)
+            torch.mm(_rows(grad_z), args.weight, out=_rows(grad_x))
+        if needs[1]:
+            grad_weight = empty_like(backend, args.weight)
+            torch.mm(_rows(grad_z).t(), _rows(args.x), out=grad_weight)
+        return [grad_x, grad_weight]
+
+
+LINEAR = Linear()
+_call = Registered(LINEAR)

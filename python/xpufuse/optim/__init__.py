@@ -1,0 +1,6 @@
+"""PyTorch's optimizers, with their arguments and state format, in one pass over memory."""
+
+from xpufuse.optim.adam import Adam, AdamW
+from xpufuse.optim.sgd import SGD
+
+__all__ = ["SGD", "Adam", "AdamW"]

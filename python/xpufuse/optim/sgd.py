@@ -1,0 +1,60 @@
+"""Stochastic gradient descent."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.optim.sgd import sgd
+
+from xpufuse.optim.stepping import Rule, Slot, step
+
+BUFFER = "momentum_buffer"
+_NUMBERS = ("lr", "momentum", "dampening", "weight_decay")
+_FLAGS = ("nesterov", "maximize")
+
+
+class SgdRule(Rule):
+    name = "sgd"
+
+    def slots(self) -> list[Slot]:
+        # Without momentum, PyTorch's state stays empty.
+        stateful = bool(self.state_names())
+        return [
+            Slot(parameter, parameter.grad, self.optimizer.state[parameter] if stateful else {})
+            for parameter in self.group["params"]
+            if parameter.grad is not None
+        ]
+
+    def state_names(self) -> Sequence[str]:
+        return (BUFFER,) if self.group["momentum"] != 0 else ()
+
+    def count_steps(self, slots: Sequence[Slot]) -> list[int]:
+        # Only the first step differs: it writes the buffer without reading it.
+        steps = [1 if slot.state.get(BUFFER) is None else 2 for slot in slots]
+        for slot, count in zip(slots, steps, strict=True):
+            if count == 1 and self.state_names():
+                slot.state[BUFFER] = torch.empty_like(slot.parameter)
+        return steps
+
+    def options(self) -> tuple[float | bool, ...]:
+        return *(float(self.group[n]) for n in _NUMBERS), *(bool(self.group[n]) for n in _FLAGS)
+
+    def reference(self, slots: Sequence[Slot]) -> None:
+        buffers = [slot.state.get(BUFFER) for slot in slots]
+        sgd(
+            [slot.parameter for slot in slots],
+            [slot.grad for slot in slots],
+            buffers,
+            has_sparse_grad=any(slot.grad.is_sparse for slot in slots),
+            **{name: self.group[name] for name in (*_NUMBERS, *_FLAGS, "foreach", "fused")},
+            **self.scaler_state(),
+        )
+        for slot, buffer in zip(slots, buffers, strict=True):
+            slot.state[BUFFER] = buffer
+
+
+class SGD(torch.optim.SGD):
+    """torch.optim.SGD with a fused step."""
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        return step(self, SgdRule, closure)

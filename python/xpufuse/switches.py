@@ -1,0 +1,33 @@
+"""Settings for the whole process. Each applies when called, and a `with` block undoes it."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+
+@dataclass
+class Switches:
+    check_finite: bool = False
+    force_kernels: bool = False
+
+
+switches = Switches()
+
+
+def check_finite(enabled: bool = True) -> ExitStack:
+    """Checks each kernel's results, at the cost of a pass over them and a wait for the device.
+
+    When one is not finite and PyTorch's is, it warns, uses PyTorch's, and retires that kernel.
+    """
+    return _set("check_finite", enabled)
+
+
+def force_kernels(enabled: bool = True) -> ExitStack:
+    """Makes kernels take even the problems that they would decline as faster in PyTorch."""
+    return _set("force_kernels", enabled)
+
+
+def _set(name: str, enabled: bool) -> ExitStack:
+    undo = ExitStack()
+    undo.callback(setattr, switches, name, getattr(switches, name))
+    setattr(switches, name, enabled)
+    return undo
