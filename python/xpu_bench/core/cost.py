@@ -46,7 +46,7 @@ def _count(workload: Workload) -> StepCost:
 
     hooks = torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor)
     with FlopCounterMode(display=False) as counter, hooks:
-        workload.loss(model, *workload.meta_batch()).backward()  # type: ignore[no-untyped-call]
+        workload.loss(model, *workload.meta_batch()).backward()
     saved -= {parameter.untyped_storage() for parameter in model.parameters()}
     activation_bytes = sum(storage.nbytes() for storage in saved)
     if workload.run.precision != Precision.FP32:

@@ -68,7 +68,7 @@ class Trainer:
         start = time.perf_counter()
         self.optimizer.zero_grad(set_to_none=True)
         loss = self.loss(batch)
-        self._scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+        self._scaler.scale(loss).backward()
         if not protect_weights or math.isfinite(loss.item()):
             self._scaler.step(self.optimizer)
             self._scaler.update()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -95,5 +95,5 @@ class Workload(ABC):
             "device_name": device_name(self.device),
             "threads": torch.get_num_threads(),
             "torch": torch.__version__,
-            "backend": asdict(xpufuse.backend_info(self.device.type)),
+            "backend": xpufuse.backend_info(self.device.type)._asdict(),
         }
