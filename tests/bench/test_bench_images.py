@@ -1,0 +1,111 @@
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from sklearn.datasets import load_digits
+
+import xpufuse
+from xpu_bench.core.images import Shuffler, find_classes, load_images
+
+MLP = "mlp --device cpu --hidden 16 --layers 1 --img-size 4 --warmup-steps 0 --steps 2"
+DIFFUSION = "diffusion --device cpu --base-ch 8 --img-size 8 --warmup-steps 0 --steps 2"
+
+
+def save(path, image):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path)
+
+
+@pytest.fixture
+def folder():
+    """Light and dark pictures, in the forms and the company in which people keep them."""
+    root = Path("[bold]my photos")
+    for name, level in (("clair été", 200), ("暗い [red]", 40)):
+        grey = Image.new("L", (30, 20), level)
+        save(root / name / "grey.png", grey)
+        save(root / name / "UPPER.JPG", grey.convert("RGB").resize((7, 90)))
+        save(root / name / "alpha.png", grey.convert("RGBA"))
+        save(root / name / "palette.gif", grey.convert("P"))
+        save(root / name / "2024" / "nested.bmp", grey.resize((1, 1)))
+        (root / name / "._grey.png").write_bytes(b"a resource fork")
+        (root / name / "Thumbs.db").write_bytes(b"stray")
+    save(root / ".thumbnails" / "small.png", grey)
+    save(root / "cover.png", grey)
+    (root / "empty").mkdir()
+    return root
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_mixed_folder_is_read_correctly(folder, channels):
+    classes = find_classes(folder)
+    assert list(classes) == ["clair été", "暗い [red]"]
+    for paths, level in zip(classes.values(), (200, 40), strict=True):
+        expected = torch.full((5, channels, 6, 6), level, dtype=torch.uint8)
+        torch.testing.assert_close(load_images(paths, 6, channels), expected, rtol=0, atol=1)
+
+
+@pytest.mark.parametrize(("workload", "images"), [(MLP, 8), (DIFFUSION, 11)], ids=["mlp", "unet"])
+def test_training_on_fewer_images_than_a_batch(bench, folder, workload, images):
+    outcome = bench(f"{workload} --data '{folder}' --json report.json")
+    assert outcome.status == 0
+    assert f"from {folder}" in outcome.out
+    assert outcome.report["batch_size"] == outcome.report["dataset_size"] == images
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 50])
+def test_an_unreadable_image_is_named(bench, folder, kept_bytes):
+    path = folder / "暗い [red]" / "alpha.png"
+    path.write_bytes(path.read_bytes()[:kept_bytes])
+    assert f"cannot read the image {path}" in bench(f"{MLP} --data '{folder}'").error_line
+
+
+@pytest.mark.parametrize(
+    ("subfolder", "message"),
+    [
+        ("missing", "cannot read the folder"),
+        ("cover.png", "cannot read the folder"),
+        ("empty", "found no images"),
+        ("clair été", "two or more classes"),
+    ],
+)
+def test_unusable_folders(bench, folder, subfolder, message):
+    assert message in bench(f"{MLP} --data '{folder / subfolder}'").error_line
+
+
+def test_images_that_do_not_fit_are_refused_before_decoding(bench, folder):
+    outcome = bench(f"{DIFFUSION} --data '{folder}' --img-size 1000000")
+    assert "11 images at --img-size 1000000 need" in outcome.error_line
+
+
+def test_each_epoch_visits_every_row_in_a_new_order():
+    shuffler = Shuffler(rows=12, batch_size=4, seed=0)
+    first, second = torch.cat([shuffler.rows_of(step) for step in range(6)]).view(2, 12).tolist()
+    assert sorted(first) == sorted(second) == list(range(12))
+    assert first != second
+
+
+def test_fused_and_stock_both_learn_the_digits(bench):
+    digits = load_digits()
+    for index, (pixels, label) in enumerate(zip(digits.images, digits.target, strict=True)):
+        image = Image.fromarray((pixels * 255 / 16).astype("uint8"))
+        save(Path("digits", str(label), f"{index}.png"), image)
+
+    command = (
+        "mlp --device cpu --data digits --img-size 8 --in-ch 1 --hidden 128 --layers 4 "
+        "--batch-size 64 --epochs 12 --json report.json"
+    )
+    stock = bench(command).report
+    with xpufuse.force_kernels():
+        fused = bench(f"{command} --use-fused").report
+
+    assert {kernel["backend"] for kernel in fused["kernels"]} == {"cpu"}
+    assert {kernel["operator"] for kernel in fused["kernels"]} >= {
+        "linear",
+        "linear_backward",
+        "sgd",
+    }
+    assert stock["dataset_size"] < 0.81 * len(digits.target)
+    assert stock["metrics"]["held_out_accuracy"] > 0.95
+    assert fused["metrics"]["held_out_accuracy"] > 0.95
+    assert fused["losses"][:20] == pytest.approx(stock["losses"][:20], rel=1e-4)

@@ -1,0 +1,82 @@
+"""Bad requests end in one line, before any training."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from xpu_bench.core.errors import BenchError
+from xpu_bench.core.outputs import write_atomically
+from xpu_bench.core.trainer import Trainer
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("mlp --hidden 0", "--hidden must be at least 1, but is 0"),
+        ("mlp --layers 100000000", "--layers must be at most 1000"),
+        ("mlp --batch-size -3", "--batch-size must be at least 1"),
+        ("mlp --dataset-size 100", "--batch-size 128 is more than --dataset-size 100"),
+        ("mlp --threads 0", "--threads must be at least 1"),
+        ("mlp --lr nan", "--lr must be a positive number"),
+        ("mlp --hidden 1000000", "does not fit"),
+        ("mlp --hidden 2000000000", "impossible"),
+        ("mlp --layers 1 --batch-size 2000000000 --dataset-size 2000000000", "does not fit"),
+        ("diffusion --img-size 30", "multiple of 4"),
+        ("diffusion --img-size 65536", "does not fit"),
+        ("diffusion --base-ch 12", "multiple of 8"),
+        ("diffusion --ch-mult 1,2", "three whole numbers"),
+        ("diffusion --ch-mult 1,0,2", "positive multiple"),
+        ("diffusion --in-ch 5 --samples out.png", "--samples needs --in-ch 1 or 3"),
+        ("diffusion --samples out.txt", "must end in .png"),
+        ("mlp --json [red]/out.json", "--json [red]/out.json: cannot write there"),
+        ("mlp --json .", "not a regular file"),
+        ("compare mlp --plot missing/out.png", "cannot write there"),
+        ("compare mlp --modes eager,quick", "there is no 'quick'"),
+        ("compare mlp --rounds 0", "--rounds must be at least 1"),
+        ("compare mlp --hidden 1000000", "does not fit"),
+    ],
+)
+def test_refused_before_training(bench, command, message):
+    outcome = bench(command)
+    assert message in outcome.error_line
+    assert outcome.out == ""
+
+
+@pytest.mark.parametrize("device", ["xpu", "cuda"])
+def test_missing_device(bench, monkeypatch, device):
+    monkeypatch.setattr(getattr(torch, device), "is_available", lambda: False)
+    assert f"--device {device}" in bench(f"mlp --device {device}").error_line
+
+
+def test_missing_matplotlib_is_named_with_its_install_line(bench, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "pip install 'xpufuse[plot]'" in bench("compare mlp --plot out.png").error_line
+
+
+def test_running_out_of_memory_in_a_step(bench, monkeypatch):
+    monkeypatch.setattr(Trainer, "loss", lambda *_: torch.empty(2**58))
+    assert "out of memory" in bench("mlp --hidden 8 --layers 1").error_line
+
+
+def test_a_failed_write_keeps_the_old_file(monkeypatch):
+    def fill_the_disk(path, content):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    target = Path("report.json")
+    target.write_text("old")
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    with pytest.raises(BenchError, match="No space left"):
+        write_atomically(target, b"new")
+    assert target.read_text() == "old"
+    assert list(Path().iterdir()) == [target]
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "xpu_bench.cli", "mlp", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--use-fused" in done.stdout
+    assert "torch" not in [line.split()[-1] for line in done.stderr.splitlines()]
