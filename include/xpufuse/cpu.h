@@ -1,0 +1,33 @@
+// The CPU back end.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "xpufuse/stream.h"
+
+namespace xpufuse::cpu {
+
+// The kernel builds that this processor can run, best first.
+std::vector<std::string_view> instruction_sets();
+
+// A stream on the named instruction set, or the best, with workspace from buffer_pool().
+Stream make_stream(int threads, std::string_view instruction_set = {});
+
+// Keeps freed memory mapped, on huge pages where the system allows, so that reusing it costs no
+// page faults. Safe to use from any thread, and across fork().
+Allocator& buffer_pool();
+
+struct PoolUsage {
+  std::size_t in_use = 0;
+  std::size_t reserved = 0;
+};
+PoolUsage pool_usage();
+
+// Returns the pool's unused memory to the system.
+void empty_pool();
+
+// Times independent multiply-adds on all of the stream's threads, and returns fp32 FLOP/s.
+double measure_fma_peak(const Stream& stream);
+
+}  // namespace xpufuse::cpu

@@ -1,0 +1,15 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
+find_package(nanobind CONFIG REQUIRED)
+
+# The module xpufuse._<backend>, installed beside the back end's library.
+function(xpufuse_add_module backend)
+  nanobind_add_module(_${backend} NB_DOMAIN xpufuse_${backend} NB_SUPPRESS_WARNINGS
+    ${backend}_module.cpp operators.cpp)
+  target_link_libraries(_${backend} PRIVATE xpufuse_${backend} xpufuse_options)
+  set_target_properties(_${backend} PROPERTIES INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>")
+  install(TARGETS _${backend} xpufuse_${backend} LIBRARY DESTINATION xpufuse)
+endfunction()
+
+xpufuse_add_module(cpu)

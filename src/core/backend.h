@@ -1,0 +1,28 @@
+// What a back end implements. Core has checked the arguments before any of it is called.
+#pragma once
+
+#include "xpufuse/xpufuse.h"
+
+// The one list of entry points. Each has the signature of the public function of its name.
+// clang-format off
+#define XPUFUSE_ENTRY_POINTS(X) \
+  X(plan_epilogue) X(epilogue_forward) X(epilogue_backward) \
+  X(plan_linear) X(linear_forward) X(linear_backward) \
+  X(plan_conv2d) X(conv2d_forward) X(conv2d_backward) \
+  X(plan_group_norm) X(group_norm_forward) X(group_norm_backward) \
+  X(sgd_step) X(adam_step)
+// clang-format on
+
+// A back end declares `struct Operators { XPUFUSE_ENTRY_POINTS(XPUFUSE_DECLARE_ENTRY) };`, defines
+// those members, and fills its Backend with `{XPUFUSE_ENTRY_POINTS(XPUFUSE_ENTRY_ADDRESS)}`.
+#define XPUFUSE_DECLARE_ENTRY(name) static decltype(::xpufuse::name) name;
+#define XPUFUSE_ENTRY_ADDRESS(name) &Operators::name,
+#define XPUFUSE_ENTRY_POINTER(name) decltype(&::xpufuse::name) name;
+
+namespace xpufuse {
+
+struct Backend {
+  XPUFUSE_ENTRY_POINTS(XPUFUSE_ENTRY_POINTER)
+};
+
+}  // namespace xpufuse

@@ -1,0 +1,133 @@
+#include "core/checks.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "math/activations.h"
+
+namespace xpufuse {
+namespace {
+
+std::span<const std::int64_t> used(const Tensor::Extents& extents, int rank) {
+  return std::span(extents).first(rank);
+}
+
+std::string list(std::span<const std::int64_t> values) {
+  std::string text = "[";
+  for (const auto value : values) {
+    if (text.size() > 1) text += ", ";
+    text += std::to_string(value);
+  }
+  return text + "]";
+}
+
+std::string name_of(DType dtype) {
+  constexpr std::array kNames{"float32", "bfloat16", "float16"};
+  return kNames.at(static_cast<int>(dtype));
+}
+
+std::string with_strides(std::string_view name, const Tensor& tensor) {
+  return std::string(name) + " is " + describe(tensor) + " with strides " +
+         list(used(tensor.strides, tensor.rank));
+}
+
+}  // namespace
+
+std::string describe(const Tensor& tensor) {
+  return name_of(tensor.dtype) + " " + list(used(tensor.shape, tensor.rank));
+}
+
+Checks::Checks(std::string_view operator_name, const Stream& stream)
+    : operator_name_(operator_name) {
+  if (stream.backend == nullptr || stream.workspace == nullptr || stream.threads < 1) {
+    fail("the stream needs a back end, a workspace allocator and at least one thread");
+  }
+}
+
+void Checks::fail(const std::string& problem) const {
+  throw std::invalid_argument(std::string(operator_name_) + ": " + problem);
+}
+
+void Checks::given(std::string_view name, const Tensor& tensor) const {
+  if (!tensor || (tensor.data == nullptr && tensor.numel() > 0)) {
+    fail(std::string(name) + " is missing");
+  }
+}
+
+void Checks::rank(std::string_view name, const Tensor& tensor, int least, int most) const {
+  given(name, tensor);
+  if (tensor.rank < least || tensor.rank > most) {
+    fail(std::string(name) + " is " + describe(tensor) + " but must have " + std::to_string(least) +
+         (least == most ? "" : " to " + std::to_string(most)) + " dimensions");
+  }
+}
+
+void Checks::dtype(std::string_view name, const Tensor& tensor, DType expected) const {
+  if (tensor && tensor.dtype != expected) {
+    fail(std::string(name) + " is " + describe(tensor) + " but must be " + name_of(expected));
+  }
+}
+
+void Checks::shape(std::string_view name, const Tensor& tensor,
+                   std::span<const std::int64_t> expected) const {
+  if (!tensor) return;
+  given(name, tensor);
+  const auto actual = used(tensor.shape, tensor.rank);
+  if (!std::equal(actual.begin(), actual.end(), expected.begin(), expected.end())) {
+    fail(std::string(name) + " is " + describe(tensor) + " but must be " + list(expected));
+  }
+}
+
+void Checks::contiguous(std::string_view name, const Tensor& tensor,
+                        std::initializer_list<std::int64_t> expected_shape) const {
+  shape(name, tensor, expected_shape);
+  if (tensor && !tensor.is_contiguous())
+    fail(with_strides(name, tensor) + " but must be contiguous");
+}
+
+void Checks::dense(std::string_view name, const Tensor& tensor) const {
+  if (tensor && !tensor.is_contiguous() && !tensor.is_channels_last()) {
+    fail(with_strides(name, tensor) + " but must be contiguous or channels-last");
+  }
+}
+
+void Checks::similar(std::string_view name, const Tensor& tensor, const Tensor& model) const {
+  dtype(name, tensor, model.dtype);
+  shape(name, tensor, used(model.shape, model.rank));
+}
+
+void Checks::alike(std::string_view name, const Tensor& tensor, const Tensor& model) const {
+  similar(name, tensor, model);
+  if (!tensor || tensor.numel() == 0) return;
+  for (int dim = 0; dim < model.rank; ++dim) {
+    if (model.shape[dim] > 1 && tensor.strides[dim] != model.strides[dim]) {
+      fail(with_strides(name, tensor) + " but must have " + list(used(model.strides, model.rank)));
+    }
+  }
+}
+
+void Checks::activation(Activation activation) const {
+  if (static_cast<std::size_t>(activation) >= math::Activations::names.size()) {
+    fail("there is no activation number " + std::to_string(static_cast<int>(activation)));
+  }
+}
+
+void Checks::epilogue(const Epilogue& epilogue, const Tensor& out) const {
+  dense("out", out);
+  activation(epilogue.activation);
+  contiguous("bias", epilogue.bias, {out.shape[1]});
+  dtype("bias", epilogue.bias, out.dtype);
+  alike("residual", epilogue.residual, out);
+  alike("pre_activation", epilogue.pre_activation, out);
+}
+
+void Checks::epilogue(const EpilogueGrad& grad) const {
+  dense("grad_out", grad.grad_out);
+  activation(grad.activation);
+  if (grad.activation != Activation::none) given("pre_activation", grad.pre_activation);
+  alike("pre_activation", grad.pre_activation, grad.grad_out);
+  contiguous("grad_bias", grad.grad_bias, {grad.grad_out.shape[1]});
+  dtype("grad_bias", grad.grad_bias, grad.grad_out.dtype);
+}
+
+}  // namespace xpufuse

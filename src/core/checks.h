@@ -1,0 +1,44 @@
+// Argument checks whose errors name the operator, the argument and its value.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "xpufuse/epilogue.h"
+
+namespace xpufuse {
+
+// Such as "float32 [128, 2048]".
+std::string describe(const Tensor& tensor);
+
+// Apart from given() and rank(), each check passes an absent tensor.
+class Checks {
+ public:
+  Checks(std::string_view operator_name, const Stream& stream);
+
+  [[noreturn]] void fail(const std::string& problem) const;
+
+  void given(std::string_view name, const Tensor& tensor) const;
+  void rank(std::string_view name, const Tensor& tensor, int least, int most) const;
+  void dtype(std::string_view name, const Tensor& tensor, DType expected) const;
+  void shape(std::string_view name, const Tensor& tensor,
+             std::span<const std::int64_t> expected) const;
+  void contiguous(std::string_view name, const Tensor& tensor,
+                  std::initializer_list<std::int64_t> expected_shape) const;
+  // Contiguous or channels-last.
+  void dense(std::string_view name, const Tensor& tensor) const;
+  // The same dtype and shape.
+  void similar(std::string_view name, const Tensor& tensor, const Tensor& model) const;
+  // The same dtype, shape and layout.
+  void alike(std::string_view name, const Tensor& tensor, const Tensor& model) const;
+
+  void activation(Activation activation) const;
+  void epilogue(const Epilogue& epilogue, const Tensor& out) const;
+  void epilogue(const EpilogueGrad& grad) const;
+
+ private:
+  std::string_view operator_name_;
+};
+
+}  // namespace xpufuse

@@ -1,0 +1,52 @@
+#include <stdexcept>
+
+#include "core/backend.h"
+#include "core/checks.h"
+#include "core/workspace.h"
+#include "math/activations.h"
+
+namespace xpufuse {
+
+Activation activation_named(std::string_view name) {
+  const auto& names = math::Activations::names;
+  const auto* found = std::find(names.begin(), names.end(), name);
+  if (found != names.end()) return static_cast<Activation>(found - names.begin());
+
+  std::string message = "unknown activation '" + std::string(name) + "'; known:";
+  for (const auto known : names) message.append(" ").append(known);
+  throw std::invalid_argument(message);
+}
+
+Plan plan_epilogue(const Stream& stream, DType dtype, std::int64_t elements) {
+  return stream.backend->plan_epilogue(stream, dtype, elements);
+}
+
+void epilogue_forward(const Stream& stream, const Tensor& z, const Epilogue& epilogue,
+                      const Tensor& out) {
+  const Checks check("epilogue", stream);
+  check.rank("z", z, 2, Tensor::kMaxRank);
+  check.given("out", out);
+  check.alike("out", out, z);
+  check.epilogue(epilogue, out);
+  stream.backend->epilogue_forward(stream, z, epilogue, out);
+}
+
+void epilogue_backward(const Stream& stream, const EpilogueGrad& grad, const Tensor& grad_z) {
+  const Checks check("epilogue_backward", stream);
+  check.rank("grad_out", grad.grad_out, 2, Tensor::kMaxRank);
+  check.epilogue(grad);
+  check.alike("grad_z", grad_z, grad.grad_out);
+  stream.backend->epilogue_backward(stream, grad, grad_z);
+}
+
+TemporaryTensor gradient_of_product(const Stream& stream, const EpilogueGrad& grad) {
+  if (grad.activation == Activation::none) {
+    if (grad.grad_bias) stream.backend->epilogue_backward(stream, grad, {});
+    return {grad.grad_out};
+  }
+  auto grad_z = TemporaryTensor::like(stream, grad.grad_out, grad.grad_out.is_channels_last());
+  stream.backend->epilogue_backward(stream, grad, grad_z.view);
+  return grad_z;
+}
+
+}  // namespace xpufuse

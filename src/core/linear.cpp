@@ -1,0 +1,46 @@
+#include "core/backend.h"
+#include "core/checks.h"
+
+namespace xpufuse {
+namespace {
+
+void check_product(const Checks& check, const Tensor& x, const Tensor& weight,
+                   std::string_view out_name, const Tensor& out) {
+  check.rank("x", x, 2, 2);
+  check.rank("weight", weight, 2, 2);
+  if (x.shape[1] != weight.shape[1]) {
+    check.fail("x has " + std::to_string(x.shape[1]) + " features but weight expects " +
+               std::to_string(weight.shape[1]) + " (x is " + describe(x) + ", weight is " +
+               describe(weight) + ")");
+  }
+  check.dtype("weight", weight, x.dtype);
+  check.given(out_name, out);
+  check.dtype(out_name, out, x.dtype);
+  check.contiguous(out_name, out, {x.shape[0], weight.shape[0]});
+}
+
+}  // namespace
+
+Plan plan_linear(const Stream& stream, const LinearProblem& problem) {
+  return stream.backend->plan_linear(stream, problem);
+}
+
+void linear_forward(const Stream& stream, const Tensor& x, const Tensor& weight,
+                    const Epilogue& epilogue, const Tensor& out) {
+  const Checks check("linear", stream);
+  check_product(check, x, weight, "out", out);
+  check.epilogue(epilogue, out);
+  stream.backend->linear_forward(stream, x, weight, epilogue, out);
+}
+
+void linear_backward(const Stream& stream, const Tensor& x, const Tensor& weight,
+                     const EpilogueGrad& grad, const Tensor& grad_x, const Tensor& grad_weight) {
+  const Checks check("linear_backward", stream);
+  check_product(check, x, weight, "grad_out", grad.grad_out);
+  check.epilogue(grad);
+  check.alike("grad_x", grad_x, x.dense_like(nullptr, false));
+  check.alike("grad_weight", grad_weight, weight.dense_like(nullptr, false));
+  stream.backend->linear_backward(stream, x, weight, grad, grad_x, grad_weight);
+}
+
+}  // namespace xpufuse

@@ -1,0 +1,36 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# Compiles kernels/ into the namespace `isa`, with vectors of `lanes` floats and a register tile of
+# `rows` by `vectors`. Further arguments are compiler flags.
+function(xpufuse_add_kernels isa lanes rows vectors)
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cpu/kernels/*.cpp)
+  add_library(xpufuse_${isa} OBJECT ${sources})
+  string(TOUPPER ${isa} upper)
+  target_compile_definitions(xpufuse_${isa} PRIVATE XPUFUSE_ISA=${isa} XPUFUSE_${upper}
+    XPUFUSE_LANES=${lanes} XPUFUSE_TILE_ROWS=${rows} XPUFUSE_TILE_VECTORS=${vectors})
+  target_compile_options(xpufuse_${isa} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  set_target_properties(xpufuse_${isa} PROPERTIES CXX_VISIBILITY_PRESET hidden)
+  target_link_libraries(xpufuse_${isa} PRIVATE xpufuse_options OpenMP::OpenMP_CXX)
+endfunction()
+
+# Lowest first: of an inline function that several builds emit, the linker keeps the first copy.
+xpufuse_add_kernels(baseline 4 4 2)
+set(kernels $<TARGET_OBJECTS:xpufuse_baseline>)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  xpufuse_add_kernels(avx2 8 6 2 -mavx2 -mfma -mf16c)
+  # GCC 12 warns about its own AVX-512 headers.
+  xpufuse_add_kernels(avx512 16 12 2 $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>
+    -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
+  list(APPEND kernels $<TARGET_OBJECTS:xpufuse_avx2> $<TARGET_OBJECTS:xpufuse_avx512>)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  xpufuse_add_kernels(neon 4 6 4)
+  list(APPEND kernels $<TARGET_OBJECTS:xpufuse_neon>)
+endif()
+
+add_library(xpufuse_cpu_kernels STATIC ${kernels})
+set_target_properties(xpufuse_cpu_kernels PROPERTIES LINKER_LANGUAGE CXX)
+
+add_library(xpufuse_cpu SHARED buffer_pool.cpp variant.cpp)
+target_include_directories(xpufuse_cpu PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(xpufuse_cpu PRIVATE
+  xpufuse_options $<LINK_LIBRARY:WHOLE_ARCHIVE,xpufuse_core,xpufuse_cpu_kernels> OpenMP::OpenMP_CXX)

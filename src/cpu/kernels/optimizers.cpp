@@ -1,0 +1,82 @@
+#include "math/optimizers.h"
+
+#include <vector>
+
+#include "core/shapes.h"
+#include "cpu/kernels/elements.h"
+#include "cpu/kernels/operators.h"
+#include "cpu/parallel.h"
+
+namespace xpufuse::cpu::XPUFUSE_ISA {
+namespace {
+
+struct StateAt {
+  const std::array<Elements, 3>& state;
+  Index at;
+  Index count;
+
+  [[nodiscard]] XPUFUSE_INLINE Vec load(int which) const { return state[which].load(at, count); }
+  XPUFUSE_INLINE void store(int which, Vec value) const { state[which].store(at, value, count); }
+};
+
+template <class Rule>
+void update_range(const Parameter& parameter, const Rule rule, Index first, Index last) {
+  const auto elements = [&](const Tensor& tensor) {
+    return Elements(tensor.data, parameter.value.dtype);
+  };
+  const Elements value = elements(parameter.value);
+  const Elements grad = elements(parameter.grad);
+  const std::array state{elements(parameter.state[0]), elements(parameter.state[1]),
+                         elements(parameter.state[2])};
+  const auto update = [&](Index at, Index count) XPUFUSE_INLINE_LAMBDA {
+    const Vec updated =
+        rule.update(value.load(at, count), grad.load(at, count), StateAt{state, at, count});
+    value.store(at, updated, count);
+  };
+  for (; first + kLanes <= last; first += kLanes) {
+    for (const Elements each : {value, grad, state[0], state[1]}) {
+      if (each) each.prefetch_beyond(first);
+    }
+    update(first, kLanes);
+  }
+  if (first < last) update(first, last - first);
+}
+
+// The parameters are shared out as if laid end to end, so that small ones cost no task each.
+template <class Rule, class Options>
+void update_all(const Stream& stream, std::span<const Parameter> parameters,
+                const Options& options) {
+  std::vector<Index> starts{0};
+  starts.reserve(parameters.size() + 1);
+  for (const Parameter& parameter : parameters) {
+    starts.push_back(starts.back() + round_up(parameter.value.numel(), kLineFloats));
+  }
+  const Index share =
+      std::clamp<Index>(starts.back() / (4 * Index{stream.threads}), 1 << 13, 1 << 20);
+
+  parallel_ranges(stream.threads, starts.back(), round_up(share, kLineFloats),
+                  [&](Index first, Index last, int) {
+                    auto index =
+                        std::upper_bound(starts.begin(), starts.end(), first) - starts.begin() - 1;
+                    for (; starts[index] < last; ++index) {
+                      const Parameter& parameter = parameters[index];
+                      update_range(parameter, Rule(options, parameter.step),
+                                   std::max<Index>(first - starts[index], 0),
+                                   std::min(last - starts[index], parameter.value.numel()));
+                    }
+                  });
+}
+
+}  // namespace
+
+void Operators::sgd_step(const Stream& stream, std::span<const Parameter> parameters,
+                         const SgdOptions& options) {
+  update_all<math::SgdRule>(stream, parameters, options);
+}
+
+void Operators::adam_step(const Stream& stream, std::span<const Parameter> parameters,
+                          const AdamOptions& options) {
+  update_all<math::AdamRule>(stream, parameters, options);
+}
+
+}  // namespace xpufuse::cpu::XPUFUSE_ISA

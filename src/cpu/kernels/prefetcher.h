@@ -1,0 +1,54 @@
+// Fetches the memory that comes next while tiles are multiplied, a line or two at a time: a burst
+// of prefetches stalls the multiplications as a miss would.
+#pragma once
+
+#include <algorithm>
+
+#include "core/shapes.h"
+#include "cpu/kernels/simd.h"
+
+namespace xpufuse::cpu::XPUFUSE_ISA {
+
+class Prefetcher {
+ public:
+  static constexpr Index kDepthPerStep = 16;
+
+  // Equally spaced runs of bytes.
+  struct Region {
+    const void* start = nullptr;
+    Index run_bytes = 0;
+    Index runs = 1;
+    Index run_stride = 0;
+  };
+
+  // Spreads the region over the product of [rows][depth] and [depth][columns], in that many tiles.
+  Prefetcher(const Region& region, Index tiles, Index depth)
+      : run_(static_cast<const char*>(region.start)),
+        region_(region),
+        lines_per_step_(ceil_div(region.runs * ceil_div(region.run_bytes, kLineBytes),
+                                 std::max<Index>(1, tiles * (depth / kDepthPerStep)))) {}
+
+  XPUFUSE_INLINE void step() {
+    for (Index line = 0; line < lines_per_step_; ++line) {
+      __builtin_prefetch(run_ + offset_, 0, 2);
+      offset_ += kLineBytes;
+      if (offset_ < region_.run_bytes) continue;
+      offset_ = 0;
+      if (--region_.runs == 0) {
+        lines_per_step_ = 0;
+      } else {
+        run_ += region_.run_stride;
+      }
+    }
+  }
+
+ private:
+  static constexpr Index kLineBytes = 64;
+
+  const char* run_;
+  Region region_;
+  Index lines_per_step_;
+  Index offset_ = 0;
+};
+
+}  // namespace xpufuse::cpu::XPUFUSE_ISA

@@ -1,0 +1,125 @@
+// The vector type of the instruction set being compiled, on the compiler's vector extensions.
+// Intrinsics appear only where those have no spelling, each with a portable form beside it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <utility>
+
+#include "math/number.h"
+
+#if defined(XPUFUSE_AVX512) || defined(XPUFUSE_AVX2)
+#include <immintrin.h>
+#elif defined(XPUFUSE_NEON)
+#include <arm_neon.h>
+#endif
+
+#define XPUFUSE_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace xpufuse::cpu::XPUFUSE_ISA {
+
+using Index = std::int64_t;
+
+inline constexpr Index kLanes = XPUFUSE_LANES;
+inline constexpr Index kLineFloats = 16;
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using HalfBits = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+
+template <class To, class From>
+XPUFUSE_INLINE To cast_bits(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+XPUFUSE_INLINE Vec splat(float value) { return math::splat<Vec>(value); }
+
+// Unlike memcpy, a store through this type is known to change only floats.
+using UnalignedVec __attribute__((aligned(4))) = Vec;
+
+XPUFUSE_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+
+XPUFUSE_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+
+// Writes around the caches, without first reading the line. `to` is aligned to a vector.
+XPUFUSE_INLINE void store_uncached(float* to, Vec value) {
+#ifdef XPUFUSE_AVX512
+  _mm512_stream_ps(to, value);
+#elif defined(XPUFUSE_AVX2)
+  _mm256_stream_ps(to, value);
+#else
+  store(to, value);
+#endif
+}
+
+// Makes this thread's uncached stores visible to others.
+XPUFUSE_INLINE void finish_uncached_stores() {
+#if defined(XPUFUSE_AVX512) || defined(XPUFUSE_AVX2)
+  _mm_sfence();
+#endif
+}
+
+XPUFUSE_INLINE float sum_lanes(Vec vector) {
+  auto value = cast_bits<std::array<float, kLanes>>(vector);
+  // In pairs, for a shorter chain of additions.
+#pragma GCC unroll 4
+  for (Index half = kLanes / 2; half > 0; half /= 2) {
+#pragma GCC unroll 8
+    for (Index lane = 0; lane < half; ++lane) value[lane] += value[lane + half];
+  }
+  return value[0];
+}
+
+XPUFUSE_INLINE Vec keep_first(Index count, Vec value) {
+  Ints lanes{};
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes < static_cast<int>(count) ? value : Vec{};
+}
+
+}  // namespace xpufuse::cpu::XPUFUSE_ISA
+
+template <>
+struct xpufuse::math::Number<xpufuse::cpu::XPUFUSE_ISA::Vec> {
+  using Vec = cpu::XPUFUSE_ISA::Vec;
+  using Bits = cpu::XPUFUSE_ISA::Bits;
+
+  static XPUFUSE_INLINE Vec abs(Vec x) {
+    return __builtin_bit_cast(Vec, __builtin_bit_cast(Bits, x) & 0x7FFFFFFFU);
+  }
+
+  static XPUFUSE_INLINE Vec sqrt(Vec x) {
+#ifdef XPUFUSE_AVX512
+    return _mm512_sqrt_ps(x);
+#elif defined(XPUFUSE_AVX2)
+    return _mm256_sqrt_ps(x);
+#elif defined(XPUFUSE_NEON)
+    return vsqrtq_f32(x);
+#else
+    for (int lane = 0; lane < cpu::XPUFUSE_ISA::kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+    return x;
+#endif
+  }
+
+  // NaN passes through.
+  static XPUFUSE_INLINE Vec at_least(Vec floor, Vec x) {
+#ifdef XPUFUSE_AVX2
+    return _mm256_max_ps(floor, x);
+#else
+    return floor > x ? floor : x;
+#endif
+  }
+
+  // exp(x) = 2^n · exp(r) with |r| <= ln(2) / 2. At -88, 2^n has the bits of 0.
+  static XPUFUSE_INLINE Vec decay(Vec x) {
+    constexpr float kRounder = 12582912.0F + 127;  // Leaves n plus the exponent's bias in low bits.
+    x = at_least(splat<Vec>(-88.0F), x);
+    const Vec rounded = x * 1.44269504F + kRounder;
+    const Vec n = rounded - kRounder;
+    const Vec r = (x - n * 0.693359375F) + n * 2.12194440e-4F;
+    const Vec power = __builtin_bit_cast(Vec, __builtin_bit_cast(Bits, rounded) << 23);
+    const Vec rest = polynomial(r, 1.0F, 1.0F, 0.499999996F, 0.166665773F, 0.0416668535F,
+                                0.00836314799F, 0.0013901285F);
+    return rest * power;
+  }
+};

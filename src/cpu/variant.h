@@ -1,0 +1,29 @@
+// kernels/ is compiled once per instruction set, each time into a namespace of its own.
+#pragma once
+
+#include "core/backend.h"
+
+namespace xpufuse::cpu {
+
+struct Variant : Backend {
+  // Runs `rounds` rounds of independent multiply-adds on each thread, and returns their FLOPs.
+  double (*run_fmas)(const Stream& stream, std::int64_t rounds);
+};
+
+namespace avx512 {
+extern const Variant kVariant;
+}
+namespace avx2 {
+extern const Variant kVariant;
+}
+namespace neon {
+extern const Variant kVariant;
+}
+namespace baseline {
+extern const Variant kVariant;
+}
+
+// Whether the processor multiplies this type faster than fp32, which our kernels convert it to.
+bool has_native_products(DType dtype);
+
+}  // namespace xpufuse::cpu

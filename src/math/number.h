@@ -1,0 +1,43 @@
+// The formulas in this folder are written over a type F: float on a GPU, a SIMD vector on a CPU.
+// Both have arithmetic, comparisons and ?:. What else the formulas need is here.
+#pragma once
+
+#include <cmath>
+
+#ifdef __CUDACC__
+#define XPUFUSE_INLINE __host__ __device__ __forceinline__
+#else
+#define XPUFUSE_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace xpufuse::math {
+
+// A SIMD type specialises this.
+template <class F>
+struct Number {
+  static XPUFUSE_INLINE F abs(F x) { return std::fabs(x); }
+  static XPUFUSE_INLINE F sqrt(F x) { return std::sqrt(x); }
+  // Only for x <= 0 or NaN, which spares the overflow handling.
+  static XPUFUSE_INLINE F decay(F x) { return std::exp(x); }
+};
+
+template <class F>
+XPUFUSE_INLINE F splat(float value) {
+  return value - F{};
+}
+
+// Coefficients from the constant term up. Taking them in pairs halves the chain of dependent
+// operations, which is what limits a SIMD loop over an activation.
+template <class F, class... Higher>
+XPUFUSE_INLINE F polynomial(F x, float constant, float linear, Higher... higher) {
+  const F pair = linear * x + constant;
+  if constexpr (sizeof...(higher) == 0) {
+    return pair;
+  } else if constexpr (sizeof...(higher) == 1) {
+    return (higher * ...) * (x * x) + pair;
+  } else {
+    return polynomial(x, higher...) * (x * x) + pair;
+  }
+}
+
+}  // namespace xpufuse::math
