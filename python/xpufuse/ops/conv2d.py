@@ -11,10 +11,10 @@ from xpufuse.backends import Backend
 from xpufuse.errors import ArgumentError
 from xpufuse.ops import arguments
 from xpufuse.ops.conv2d_shapes import as_pair, check_shapes, out_shape, total_padding
+from xpufuse.ops.dispatch import Dispatcher
 from xpufuse.ops.layout import dense, dense_or_none, prefers_channels_last
 from xpufuse.ops.operator import Gradients, Implementation, Plan
 from xpufuse.ops.product import Product, VendorThenEpilogue
-from xpufuse.ops.registration import Registered
 
 
 def conv2d(
@@ -188,4 +188,4 @@ class Conv2d(Product[Conv2dArgs]):
 
 
 CONV2D = Conv2d()
-_call = Registered(CONV2D)
+_call = Dispatcher(CONV2D)

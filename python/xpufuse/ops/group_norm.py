@@ -11,10 +11,10 @@ from xpufuse.backends import Backend
 from xpufuse.errors import ArgumentError
 from xpufuse.ops import arguments
 from xpufuse.ops.activations import ACTIVATIONS, activate
+from xpufuse.ops.dispatch import Dispatcher
 from xpufuse.ops.eligibility import MOST_DIMENSIONS
 from xpufuse.ops.layout import dense, dense_or_none, empty_like, prefers_channels_last
 from xpufuse.ops.operator import Gradients, Implementation, Operator, Plan
-from xpufuse.ops.registration import Registered
 
 # For each sample and group: the mean as a sum of two floats, and 1 / sqrt(variance + eps).
 STATS = 3
@@ -97,9 +97,8 @@ class Fused(Implementation[GroupNormArgs]):
     name = "fused"
 
     def plan(self, backend: Backend, args: GroupNormArgs) -> Plan:
-        x = args.x
         plan: Plan = backend.kernels.plan_group_norm(
-            backend.stream(x), x.dtype, x.numel(), math.prod(x.shape[2:])
+            backend.stream(args.x), args.x, args.activation
         )
         return plan
 
@@ -198,4 +197,4 @@ def _aten_forward(args: GroupNormArgs) -> tuple[Tensor, Tensor, Tensor]:
 
 
 GROUP_NORM = GroupNorm()
-_call = Registered(GROUP_NORM)
+_call = Dispatcher(GROUP_NORM)

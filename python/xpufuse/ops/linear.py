@@ -11,11 +11,11 @@ from torch import Tensor
 from xpufuse.backends import Backend
 from xpufuse.errors import ArgumentError
 from xpufuse.ops import arguments
+from xpufuse.ops.dispatch import Dispatcher
 from xpufuse.ops.eligibility import PLAIN_TYPES
 from xpufuse.ops.layout import empty_like
 from xpufuse.ops.operator import Gradients, Implementation, Plan
 from xpufuse.ops.product import Product, VendorThenEpilogue
-from xpufuse.ops.registration import Registered
 
 
 def linear(
@@ -145,4 +145,4 @@ class Linear(Product[LinearArgs]):
 
 
 LINEAR = Linear()
-_call = Registered(LINEAR)
+_call = Dispatcher(LINEAR)

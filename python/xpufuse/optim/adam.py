@@ -7,7 +7,8 @@ import torch
 from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 
-from xpufuse.optim.stepping import Rule, Slot, step
+from xpufuse.optim.rule import Rule, Slot
+from xpufuse.optim.stepping import step
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _SHARED_OPTIONS = (

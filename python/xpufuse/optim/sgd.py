@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.optim.sgd import sgd
 
-from xpufuse.optim.stepping import Rule, Slot, step
+from xpufuse.optim.rule import Rule, Slot
+from xpufuse.optim.stepping import step
 
 BUFFER = "momentum_buffer"
 _NUMBERS = ("lr", "momentum", "dampening", "weight_decay")

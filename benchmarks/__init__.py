@@ -1,0 +1,1 @@
+"""Each operator beside PyTorch, over small, odd and large shapes: `python -m benchmarks`."""

@@ -1,0 +1,73 @@
+"""Routes a call to a kernel, to the registered operator or to the reference.
+
+An eager call goes straight to its implementation through an autograd.Function, which spares it two
+trips through PyTorch's dispatcher. A call that something observes (torch.compile, a dispatch mode)
+goes through torch.ops.xpufuse, whose operators choose an implementation when they run.
+"""
+
+from collections.abc import Sequence
+from typing import Generic
+
+import torch
+from torch import Tensor
+
+from xpufuse import recording
+from xpufuse.backends import LOADERS
+from xpufuse.ops.arguments import check_addable
+from xpufuse.ops.derivative import Derivative
+from xpufuse.ops.eligibility import is_lazy, is_observed, why_not_plain, why_transformed
+from xpufuse.ops.operator import A, Operator
+from xpufuse.ops.registration import register_backward, register_forward
+
+
+class Dispatcher(Generic[A]):
+    """Calls an operator on arguments that have been checked."""
+
+    def __init__(self, operator: Operator[A]) -> None:
+        self.operator = operator
+        self.tensor_count = len(operator.tensor_schema) + 1  # With the residual.
+        derivative = Derivative(operator, register_backward(operator))
+        self.forward_op = register_forward(operator, derivative)
+        self.apply = derivative.eager_function().apply
+
+    def __call__(self, args: A, shape: Sequence[int], objection: str | None = None) -> Tensor:
+        """`shape` is the output's, and `objection` a reason why only the reference will do."""
+        x, residual = args.x, args.residual
+        if residual is not None and (
+            residual.shape != shape or residual.dtype != x.dtype or residual.device != x.device
+        ):
+            # PyTorch does the broadcasting and the type promotion.
+            check_addable(self.operator.name, "residual", residual, x, shape)
+            return self(args._replace(residual=None), shape, objection) + residual
+
+        tensors = args[: self.tensor_count]
+        objection = objection or why_not_plain(tensors) or why_transformed()
+        if objection:
+            return self.run_reference(args, objection)
+        if is_observed() or is_lazy(tensors):
+            if x.device.type not in LOADERS:
+                return self.run_reference(args, "there is no back end for the device")
+            out: Tensor = self.forward_op(*args[:], _any_requires_grad(tensors[:-1]))[0]
+            return out
+
+        choice = self.operator.choose(args)
+        if choice.implementation is None:
+            choice.announce(self.operator.name)
+            return self.operator.reference(args)
+        if not _any_requires_grad(tensors):
+            return self.operator.forward(choice, args, False)[0]
+        out = self.apply(*tensors, args, choice)
+        return out
+
+    def run_reference(self, args: A, reason: str) -> Tensor:
+        if not torch.compiler.is_compiling() and recording.listeners:
+            self.operator.decline_all(reason).announce(self.operator.name)
+        return self.operator.reference(args)
+
+
+def _any_requires_grad(tensors: Sequence[Tensor | None]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False

@@ -1,0 +1,28 @@
+"""What every back end must get right, as checks that need no test framework.
+
+    for check in checks():
+        check.run(Target("cpu", "cpu"))
+
+A check raises AssertionError when it fails, and Skipped when it does not apply to the target.
+"""
+
+from xpufuse.testing.conformance import (
+    accuracy,
+    autograd,
+    compilation,
+    large,
+    numerics,
+    optimizers,
+    process,
+    tensors,
+)
+from xpufuse.testing.conformance.check import Check, Skipped, Target
+
+__all__ = ["Check", "Skipped", "Target", "checks"]
+
+_MODULES = (accuracy, tensors, numerics, autograd, optimizers, compilation, process, large)
+
+
+def checks() -> list[Check]:
+    """Every check, with the slow and the large ones towards the end."""
+    return [check for module in _MODULES for check in module.section.checks]

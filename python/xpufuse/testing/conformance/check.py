@@ -1,0 +1,71 @@
+"""A named check, what it runs on, and how a file collects its own."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+from unittest import SkipTest
+
+from xpufuse.switches import check_finite, force_kernels
+
+Body = TypeVar("Body", bound=Callable[..., None])
+
+# Test frameworks already take this one to mean a skip.
+Skipped = SkipTest
+
+
+@dataclass(frozen=True)
+class Target:
+    device: str
+    backend: str  # As record() names it.
+
+    @property
+    def device_type(self) -> str:
+        return self.device.partition(":")[0]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str  # As in "tensors/views/linear/transposed".
+    body: Callable[..., None]
+    arguments: tuple[Any, ...]
+    slow: bool  # Takes seconds, and would show the same on every build of a back end's kernels.
+    large: bool  # Needs 14 GB.
+
+    def run(self, target: Target) -> None:
+        # Neither a size threshold nor the fallback may put PyTorch's result in a kernel's place.
+        with force_kernels(), check_finite(False):
+            self.body(target, *self.arguments)
+
+
+@dataclass
+class Section:
+    name: str
+    checks: list[Check] = field(default_factory=list)
+
+    def check(
+        self, *axes: Mapping[str, Any], slow: bool = False, large: bool = False
+    ) -> Callable[[Body], Body]:
+        """Adds body(target, *values) for each way to take one named value from every axis."""
+
+        def add(body: Body) -> Body:
+            for case in itertools.product(*(axis.items() for axis in axes)):
+                name = "/".join([self.name, body.__name__, *(label for label, _ in case)])
+                values = tuple(value for _, value in case)
+                self.checks.append(Check(name, body, values, slow, large))
+            return body
+
+        return add
+
+
+def named(*values: Any) -> dict[str, Any]:
+    """An axis of functions, dtypes or plain values, under their own names."""
+    names = (getattr(value, "__name__", str(value)) for value in values)
+    labels = (name.removeprefix("torch.").lstrip("_").lower() for name in names)
+    return dict(zip(labels, values, strict=True))
+
+
+def require(condition: object, message: str) -> None:
+    """An assertion that `python -O` does not remove."""
+    if not condition:
+        raise AssertionError(message)

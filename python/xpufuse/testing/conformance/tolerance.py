@@ -1,0 +1,69 @@
+"""The accuracy rule."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from xpufuse.testing.conformance.check import require
+
+# The relative L2 error that an fp32 result may have however accurate PyTorch is.
+FP32_FLOOR = 1e-6
+WINOGRAD_FLOOR = 5e-6
+# An L2 error is a root mean square. Rounding noise of the allowed size stays within this many of
+# them in every element, where one wrong element among millions does not.
+ELEMENT_DEVIATIONS = 6
+
+
+def in_fp64(tensor: Tensor) -> Tensor:
+    """On the CPU, since some GPUs have no fp64."""
+    return tensor.detach().cpu().double().contiguous()
+
+
+def require_accurate(
+    name: str, ours: Tensor, stock: Tensor, exact: Tensor, floor: float = FP32_FLOOR
+) -> None:
+    """At most twice the relative L2 error of PyTorch's `stock`, or in fp32 `floor` if larger."""
+    require(
+        (ours.shape, ours.dtype, ours.device) == (stock.shape, stock.dtype, stock.device),
+        f"{name} is {_describe(ours)} but PyTorch's is {_describe(stock)}",
+    )
+    if exact.numel() == 0:
+        return
+    exact = in_fp64(exact)
+    size = float(exact.norm())
+    if size == 0:
+        require(not ours.any(), f"{name} should be all zeros")
+        return
+
+    errors = (in_fp64(ours) - exact).abs_()
+    error, own = float(errors.norm()) / size, float((in_fp64(stock) - exact).norm()) / size
+    require(math.isfinite(own), f"{name}: PyTorch's result is not finite, so it sets no bar")
+    allowed = 2 * own if ours.element_size() == 2 else max(2 * own, floor)
+    require(
+        error <= allowed,
+        f"{name}: relative L2 error {error:.3g} exceeds {allowed:.3g} (PyTorch's is {own:.3g})",
+    )
+
+    # A small element may be a difference of typical ones, and then it has their error.
+    typical = size / math.sqrt(exact.numel())
+    excess = errors - ELEMENT_DEVIATIONS * allowed * (exact.abs() + typical)
+    if excess.max() > 0:
+        index = tuple(int(each) for each in torch.unravel_index(excess.argmax(), exact.shape))
+        raise AssertionError(
+            f"{name}{list(index)} is {float(ours[index]):.9g} but should be "
+            f"{float(exact[index]):.9g} (PyTorch's is {float(stock[index]):.9g})"
+        )
+
+
+def require_identical(name: str, actual: Tensor, expected: Tensor) -> None:
+    require(
+        actual.shape == expected.shape and actual.dtype == expected.dtype,
+        f"{name} is {_describe(actual)} but should be {_describe(expected)}",
+    )
+    differing = int((actual != expected).sum())
+    require(differing == 0, f"{name} differs in {differing} of {actual.numel()} elements")
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"

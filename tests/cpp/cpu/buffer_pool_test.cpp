@@ -1,0 +1,74 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+#include <span>
+#include <thread>
+
+#include "xpufuse/cpu.h"
+
+namespace xpufuse::cpu {
+namespace {
+
+constexpr std::size_t kMiB = 1 << 20;
+
+// Holds a changing set of blocks, each filled with its own byte, and checks each as it is freed.
+void churn(unsigned seed) {
+  std::mt19937 generator(seed);
+  std::array<std::span<unsigned char>, 16> held{};
+  for (int turn = 0; turn < 416; ++turn) {
+    const std::size_t slot = turn < 400 ? generator() % held.size() : turn - 400;
+    const auto mark = static_cast<unsigned char>(seed * held.size() + slot);
+    if (!held[slot].empty()) {
+      EXPECT_EQ(std::count(held[slot].begin(), held[slot].end(), mark), std::ssize(held[slot]));
+      buffer_pool().release(held[slot].data());
+    }
+    if (turn >= 400) continue;
+    const std::size_t bytes = 1 + generator() % 50'000;
+    held[slot] = {static_cast<unsigned char*>(buffer_pool().allocate(bytes)), bytes};
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(held[slot].data()) % 64, 0U);
+    std::fill(held[slot].begin(), held[slot].end(), mark);
+  }
+}
+
+TEST(BufferPool, NeverLendsTheSameBytesTwice) {
+  {
+    const std::jthread first(churn, 1);
+    const std::jthread second(churn, 2);
+  }
+  EXPECT_EQ(pool_usage().in_use, 0U);
+  empty_pool();
+  EXPECT_EQ(pool_usage().reserved, 0U);
+}
+
+TEST(BufferPool, MergesFreedNeighbours) {
+  empty_pool();
+  std::array<void*, 3> blocks{};
+  for (void*& block : blocks) block = buffer_pool().allocate(20 * kMiB);
+  for (const int index : {0, 2, 1}) buffer_pool().release(blocks[index]);
+  void* whole = buffer_pool().allocate(60 * kMiB);
+  EXPECT_EQ(whole, blocks[0]);
+  buffer_pool().release(whole);
+}
+
+TEST(BufferPool, StaysNearTheLargestUseAsSizesGrow) {
+  for (std::size_t bytes = 70 * kMiB; bytes < 200 * kMiB; bytes += 10 * kMiB) {
+    buffer_pool().release(buffer_pool().allocate(bytes));
+    EXPECT_EQ(pool_usage().reserved, bytes);
+  }
+  empty_pool();
+}
+
+TEST(BufferPool, WorksAfterAnImpossibleRequest) {
+  EXPECT_THROW(buffer_pool().allocate(std::size_t{1} << 58), std::bad_alloc);
+  churn(3);
+  EXPECT_EQ(pool_usage().in_use, 0U);
+}
+
+TEST(InstructionSets, NamesOneThatCannotRun) {
+  EXPECT_EQ(instruction_sets().back(), "baseline");
+  EXPECT_THROW(make_stream(1, "mmx"), std::invalid_argument);
+}
+
+}  // namespace
+}  // namespace xpufuse::cpu

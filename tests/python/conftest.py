@@ -1,0 +1,72 @@
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import xpufuse
+from xpufuse import _cpu, backends
+from xpufuse.backends.cpu import CpuBackend
+from xpufuse.testing.conformance import Target
+
+
+class Build(NamedTuple):
+    """One build of a back end's kernels."""
+
+    name: str
+    target: Target
+    load: Callable[[], backends.Backend]
+    # Tests that are marked slow or large run only on the best build of each back end.
+    best: bool
+
+
+# To test another back end, add it here.
+BUILDS = [
+    Build(name, Target("cpu", "cpu"), partial(CpuBackend, name), best=rank == 0)
+    for rank, name in enumerate(_cpu.instruction_sets())
+]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: compiles, or starts other processes")
+    config.addinivalue_line("markers", "large: has over 2^31 elements, and needs 14 GB")
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        once = any(map(metafunc.definition.get_closest_marker, ("slow", "large")))
+        builds = [build for build in BUILDS if build.best or not once]
+        metafunc.parametrize("target", builds, indirect=True, ids=lambda build: build.name)
+
+
+@pytest.fixture
+def target(request, monkeypatch):
+    """Makes each build in turn serve its device, with its kernels taking all that they can."""
+    build = request.param
+    monkeypatch.setitem(backends.loaded, build.target.device_type, build.load())
+    with xpufuse.force_kernels():
+        yield build.target
+
+
+@pytest.fixture
+def cpu(monkeypatch):
+    """A fresh CPU back end, so that a kernel that one test retires is back for the next."""
+    monkeypatch.setitem(backends.loaded, "cpu", CpuBackend())
+    with xpufuse.force_kernels():
+        yield Target("cpu", "cpu")
+
+
+@pytest.fixture
+def unloaded(monkeypatch):
+    """The library as it is before its first call."""
+    monkeypatch.setattr(backends, "loaded", {})
+    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.delenv("XPUFUSE_CPU_ISA", raising=False)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
