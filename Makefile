@@ -1,0 +1,132 @@
+# Each target does its own set-up, in .venv and build/. `make help` lists them.
+#
+# A back end adds its targets in make/NAME.mk, and may rely on:
+#   $(PY), $(PIP)       .venv's Python and pip; .venv/bin is first on PATH
+#   $(BUILD), $(JOBS)   the folder for build output, and the number of cores
+#   $(CONFIGURE) DIR    configures a CMake build of its own, with Ninja; -D flags may follow
+#   $(INSTALL)          builds and installs the package; -Ccmake.define.NAME=VALUE may follow
+#   $(TIDY) DIR PATH... runs clang-tidy on the sources under each PATH that the build in DIR compiles
+#   tools, lint-tools   prerequisites: CMake, Ninja and nanobind; the linters
+#   test-deps, build    prerequisites: torch and pytest; torch and the installed package
+#   GPU_CI_STAGES += T  has .ci/run make the target T, on x86-64
+# A `## text` after a target's prerequisites is its line in `make help`.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+
+PY := $(VENV)/bin/python
+PIP := $(PY) -m pip --disable-pip-version-check
+CONFIGURE := $(VENV)/bin/cmake -G Ninja -S . -B
+# The Python module and the C++ tests share one build, so that the kernels compile once.
+SHARED_BUILD := $(BUILD)/python
+IN_SHARED_BUILD := --no-build-isolation --no-deps -Cbuild-dir=$(SHARED_BUILD)
+INSTALL := $(PIP) install $(IN_SHARED_BUILD) -e .
+TIDY := $(PY) scripts/tidy.py --jobs $(JOBS)
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+SHELL := bash
+.DEFAULT_GOAL := help
+# Ninja already fills the cores, and two pips must not write to one environment.
+.NOTPARALLEL:
+.PHONY: help tools lint-tools deps test-deps module build xpu bench test test-cpp test-python \
+	test-sanitize test-wheel lint lint-cpp lint-python lint-shell format clean distclean \
+	gpu-ci-stages
+
+NATIVE_SOURCES := CMakeLists.txt $(shell find include src -type f)
+FORMATTED := $(shell find include src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' $(MAKEFILE_LIST) | awk -F: '{printf "  make %-15s %s\n", $$1, $$2}'
+
+bench: build ## Compare both workloads with stock PyTorch
+	$(PY) -m xpu_bench.cli compare mlp
+	$(PY) -m xpu_bench.cli compare diffusion --base-ch 96 --batch-size 4
+
+build: module deps ## Build, and install into .venv
+
+xpu: tools deps ## The same, with the Intel GPU back end
+	scripts/build_myops_xpu.sh --python $(PY)
+
+test: test-cpp test-python ## Run the C++ and Python tests
+
+test-cpp: $(SHARED_BUILD)/tests-configured
+	$(VENV)/bin/cmake --build $(SHARED_BUILD) --target cpu_tests
+	$(VENV)/bin/ctest --test-dir $(SHARED_BUILD) -R '^cpu' -j $(JOBS) --output-on-failure
+
+test-python: build test-deps
+	$(PY) -m pytest $(PYTEST_ARGS)
+
+test-sanitize: tools ## Run the C++ tests under ASan and UBSan
+	$(CONFIGURE) $(BUILD)/sanitize -DXPUFUSE_TESTS=ON -DXPUFUSE_SANITIZE=ON \
+		-DXPUFUSE_SYCL=OFF -DXPUFUSE_CUDA=OFF --no-warn-unused-cli \
+		-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1'
+	$(VENV)/bin/cmake --build $(BUILD)/sanitize --target cpu_tests
+	$(VENV)/bin/ctest --test-dir $(BUILD)/sanitize -R '^cpu' -j $(JOBS) --output-on-failure
+
+test-wheel: build ## Check that an ordinary installation works without this source tree
+	rm -rf $(BUILD)/wheel
+	$(PIP) install $(IN_SHARED_BUILD) --target $(BUILD)/wheel .
+	$(PY) scripts/try_installation.py $(BUILD)/wheel
+
+lint: lint-python lint-cpp ## Run the formatters' checks, the linters and mypy
+
+lint-python: lint-tools test-deps
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+
+# Not part of `lint`, because ShellCheck comes from the system.
+lint-shell:
+	shellcheck --external-sources --source-path=SCRIPTDIR .ci/run $$(find scripts -name '*.sh')
+
+# clang-tidy comes without omp.h, so it borrows the compiler's.
+lint-cpp: lint-tools $(SHARED_BUILD)/tests-configured
+	@$(VENV)/bin/clang-format --dry-run --Werror $(FORMATTED)
+	$(TIDY) $(SHARED_BUILD) src/core src/cpu src/bindings/cpu_module.cpp src/bindings/operators.cpp \
+		$(wildcard tests/cpp/*.cpp) tests/cpp/cpu \
+		--extra-arg=-idirafter$$($(CXX) -print-file-name=include)
+
+format: lint-tools ## Format every source file
+	$(VENV)/bin/ruff format
+	@$(VENV)/bin/clang-format -i $(FORMATTED)
+
+clean: ## Remove build output
+	rm -rf $(BUILD)
+
+distclean: clean ## Remove .venv too
+	rm -rf .venv
+
+gpu-ci-stages:
+	@echo $(GPU_CI_STAGES)
+
+tools: $(VENV)/build.installed
+lint-tools: $(VENV)/lint.installed
+deps: $(VENV)/run.installed
+test-deps: deps $(VENV)/test.installed
+module: $(SHARED_BUILD)/installed
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) scripts/make_venv.py $(VENV)
+
+# Programs must be in .venv/bin, even when the Python that lends its torch has them too.
+$(VENV)/build.installed $(VENV)/lint.installed: PIP_FLAGS := --force-reinstall
+
+# Each of these files lists the requirements that were last installed for its group.
+$(VENV)/%.installed: pyproject.toml $(VENV)/pyvenv.cfg
+	@$(PY) scripts/requirements.py $* > $@.new
+	cmp -s $@.new $@ || $(PIP) install --no-compile $(PIP_FLAGS) -r $@.new
+	@mv $@.new $@
+
+$(SHARED_BUILD)/installed: $(VENV)/build.installed $(NATIVE_SOURCES)
+	$(INSTALL)
+	@touch $@
+
+$(SHARED_BUILD)/tests-configured: $(SHARED_BUILD)/installed
+	$(CONFIGURE) $(SHARED_BUILD) -DXPUFUSE_TESTS=ON
+	@touch $@
+
+include $(wildcard make/*.mk)
