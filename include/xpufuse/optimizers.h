@@ -17,6 +17,8 @@ struct Parameter {
   std::array<Tensor, 3> state{};
   // Counts this step too. On step 1, SGD's momentum buffer is only written.
   std::int64_t step = 1;
+  // GPUs only: a float32 scalar that replaces `step`, so that a captured graph can count.
+  Tensor step_on_device{};
 };
 
 struct SgdOptions {

@@ -21,6 +21,7 @@ struct Stream {
   Allocator* workspace = nullptr;
   void* queue = nullptr;  // The GPU's stream or queue.
   int threads = 1;        // The CPU's.
+  int device = 0;         // The GPU's index, where its stream does not tell.
 };
 
 // A back end's answer to "would you run this problem?".

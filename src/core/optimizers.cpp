@@ -14,6 +14,8 @@ void check_parameters(const Checks& check, std::span<const Parameter> parameters
       check.given("state", state);
       check.alike("state", state, parameter.value);
     }
+    check.dtype("step_on_device", parameter.step_on_device, DType::float32);
+    check.shape("step_on_device", parameter.step_on_device, {});
     if (parameter.step < 1) {
       check.fail("steps count from 1, but step is " + std::to_string(parameter.step));
     }

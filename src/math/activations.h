@@ -109,6 +109,13 @@ template <class... Each>
 struct ActivationList {
   static constexpr std::array names{Each::name...};
 
+  // Calls visitor(Each{}) for the one that `activation` stands for.
+  template <class Visitor>
+  static XPUFUSE_INLINE void visit(Activation activation, const Visitor& visitor) {
+    int index = 0;
+    (void)((index++ == static_cast<int>(activation) && (visitor(Each{}), true)) || ...);
+  }
+
   template <class F>
   static XPUFUSE_INLINE F value(Activation activation, F x) {
     int index = 0;

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #ifdef __CUDACC__
-#define XPUFUSE_INLINE __host__ __device__ __forceinline__
+#define XPUFUSE_INLINE __device__ __forceinline__
 #else
 #define XPUFUSE_INLINE inline __attribute__((always_inline))
 #endif
@@ -18,7 +18,14 @@ struct Number {
   static XPUFUSE_INLINE F abs(F x) { return std::fabs(x); }
   static XPUFUSE_INLINE F sqrt(F x) { return std::sqrt(x); }
   // Only for x <= 0 or NaN, which spares the overflow handling.
-  static XPUFUSE_INLINE F decay(F x) { return std::exp(x); }
+  static XPUFUSE_INLINE F decay(F x) {
+#ifdef __CUDA_ARCH__
+    // Its error grows with |x|, where the result vanishes. exp() would bound 16-bit passes.
+    return __expf(x);
+#else
+    return std::exp(x);
+#endif
+  }
 };
 
 template <class F>

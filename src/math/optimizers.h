@@ -8,6 +8,7 @@ namespace xpufuse::math {
 
 // `State` has load(index) and store(index, value), for the tensors of Parameter::state.
 struct SgdRule {
+  static constexpr int kMostStates = 1;
   float lr, momentum, undamped, weight_decay, sign;
   bool nesterov, first_step;
 
@@ -20,6 +21,12 @@ struct SgdRule {
         sign(options.maximize ? -1.0F : 1.0F),
         nesterov(options.nesterov),
         first_step(step == 1) {}
+
+  [[nodiscard]] XPUFUSE_INLINE SgdRule at_step(float step) const {
+    SgdRule rule = *this;
+    rule.first_step = step == 1;
+    return rule;
+  }
 
   template <class F, class State>
   [[nodiscard]] XPUFUSE_INLINE F update(F value, F grad, const State& state) const {
@@ -35,7 +42,9 @@ struct SgdRule {
 };
 
 struct AdamRule {
+  static constexpr int kMostStates = 3;
   float step_size, mean_rate, beta2, square_rate, root_correction, eps, l2_decay, shrink, sign;
+  float lr, log_beta1, log_beta2;
   bool amsgrad;
 
   AdamRule() = default;
@@ -50,7 +59,18 @@ struct AdamRule {
         shrink(static_cast<float>(
             options.decoupled_weight_decay ? 1 - options.lr * options.weight_decay : 1)),
         sign(options.maximize ? -1.0F : 1.0F),
+        lr(static_cast<float>(options.lr)),
+        log_beta1(static_cast<float>(std::log(options.beta1))),
+        log_beta2(static_cast<float>(std::log(options.beta2))),
         amsgrad(options.amsgrad) {}
+
+  // For a count that only the GPU knows. expm1 keeps 1 - beta^step accurate without double.
+  [[nodiscard]] XPUFUSE_INLINE AdamRule at_step(float step) const {
+    AdamRule rule = *this;
+    rule.step_size = lr / -std::expm1(step * log_beta1);
+    rule.root_correction = 1 / std::sqrt(-std::expm1(step * log_beta2));
+    return rule;
+  }
 
   template <class F, class State>
   [[nodiscard]] XPUFUSE_INLINE F update(F value, F grad, const State& state) const {

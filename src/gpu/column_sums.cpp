@@ -1,0 +1,58 @@
+#include "gpu/column_sums.h"
+
+#include "core/shapes.h"
+
+namespace xpufuse::gpu {
+namespace {
+
+// Narrow, because there are often many rows and few columns.
+constexpr int kColumns = 8;
+constexpr int kRows = kGroupSize / kColumns;
+
+struct SumColumns {
+  static constexpr int kLocalFloats = kGroupSize;
+  std::array<ColumnSum, 3> sums;
+  Index columns, column_blocks;
+
+  XPUFUSE_DEVICE void operator()(const WorkGroup& group) const {
+    Index batch = group.id() / column_blocks;
+    const Index column = (group.id() - batch * column_blocks) * kColumns + group.item() % kColumns;
+    ColumnSum sum = sums[0];
+#pragma unroll
+    for (int next = 1; next < 3; ++next) {
+      if (batch < sum.batches) break;
+      batch -= sum.batches;
+      sum = sums[next];
+    }
+
+    LongSum share;
+    if (column < columns) {
+      const float* terms = sum.terms + batch * sum.rows * sum.row_stride + column;
+#pragma unroll 8
+      for (Index row = group.item() / kColumns; row < sum.rows; row += kRows) {
+        share.add(terms[row * sum.row_stride]);
+      }
+    }
+    group.local()[group.item()] = share.total();
+    group.barrier();
+
+    if (group.item() >= kColumns || column >= columns) return;
+    LongSum whole;
+    for (int row = 0; row < kRows; ++row) whole.add(group.local()[row * kColumns + group.item()]);
+    sum.out.set(batch * columns + column, whole.total());
+  }
+};
+
+}  // namespace
+
+void sum_columns(const Stream& stream, Index columns, const std::array<ColumnSum, 3>& sums) {
+  SumColumns kernel{sums, columns, ceil_div(columns, kColumns)};
+  Index batches = 0;
+  for (ColumnSum& sum : kernel.sums) {
+    if (sum.out.data == nullptr) sum.batches = 0;
+    batches += sum.batches;
+  }
+  launch(stream, batches * kernel.column_blocks, kernel);
+}
+
+}  // namespace xpufuse::gpu

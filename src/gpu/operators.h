@@ -1,0 +1,13 @@
+// A GPU back end's entry points. This folder defines the memory-bound ones, and the back end the
+// products and plan_epilogue.
+#pragma once
+
+#include "core/backend.h"
+
+namespace xpufuse::gpu {
+
+struct Operators {
+  XPUFUSE_ENTRY_POINTS(XPUFUSE_DECLARE_ENTRY)
+};
+
+}  // namespace xpufuse::gpu
