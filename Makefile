@@ -28,6 +28,9 @@ TIDY := $(PY) scripts/tidy.py --jobs $(JOBS)
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
+# `make PYTHON=...` names the Python that .venv is made from, not the one that scripts run.
+unexport PYTHON
+
 SHELL := bash
 .DEFAULT_GOAL := help
 # Ninja already fills the cores, and two pips must not write to one environment.
@@ -48,8 +51,12 @@ bench: build ## Compare both workloads with stock PyTorch
 
 build: module deps ## Build, and install into .venv
 
-xpu: tools deps ## The same, with the Intel GPU back end
-	scripts/build_myops_xpu.sh --python $(PY)
+# The check comes first, or `deps` would download a torch that is no use on an Intel GPU.
+xpu: $(VENV)/pyvenv.cfg ## The same, with the Intel GPU back end
+	PYTHON=$(PY) scripts/build_myops_xpu.sh --check
+	$(MAKE) tools deps
+	PYTHON=$(PY) scripts/build_myops_xpu.sh $(IN_SHARED_BUILD) --editable
+	@touch $(SHARED_BUILD)/installed
 
 test: test-cpp test-python ## Run the C++ and Python tests
 
@@ -62,7 +69,7 @@ test-python: build test-deps
 
 test-sanitize: tools ## Run the C++ tests under ASan and UBSan
 	$(CONFIGURE) $(BUILD)/sanitize -DXPUFUSE_TESTS=ON -DXPUFUSE_SANITIZE=ON \
-		-DXPUFUSE_SYCL=OFF -DXPUFUSE_CUDA=OFF --no-warn-unused-cli \
+		-DXPUFUSE_SYCL=OFF -DXPUFUSE_CUDA=OFF \
 		-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-O1 -g1'
 	$(VENV)/bin/cmake --build $(BUILD)/sanitize --target cpu_tests
 	$(VENV)/bin/ctest --test-dir $(BUILD)/sanitize -R '^cpu' -j $(JOBS) --output-on-failure

@@ -1,6 +1,9 @@
 # shellcheck shell=bash
 # Sourced by the run scripts.
 
+# shellcheck source=find_python.sh
+source "$(dirname "${BASH_SOURCE[0]}")/find_python.sh"
+
 # run_workload WORKLOAD PRESET_FLAG... -- MODE USER_FLAG...
 run_workload() {
   local command=()
@@ -27,8 +30,7 @@ run_workload() {
   shift
 
   local python
-  python=$(dirname "${BASH_SOURCE[0]}")/../.venv/bin/python
-  [[ -x $python ]] || python=python3
+  python=$(find_python "$(dirname "${BASH_SOURCE[0]}")/..")
 
   # The user's flags come last, so that they override the presets.
   exec "$python" -m xpu_bench.cli "${command[@]}" --device "${mode%[_-]fused}" "$fusion" "$@"

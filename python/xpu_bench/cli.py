@@ -6,12 +6,21 @@ from typing import Annotated
 
 import typer
 
-from xpu_bench.core.console import errors
-from xpu_bench.core.errors import BenchError, is_out_of_memory, one_line
+from xpu_bench.core.console import console, errors
+from xpu_bench.core.errors import BenchError, is_out_of_memory, one_line, require_range
 from xpu_bench.core.flags import flags_from_dataclasses
-from xpu_bench.core.options import CompareOptions, RunOptions, TrainOptions, WorkloadOptions
+from xpu_bench.core.options import (
+    CompareOptions,
+    DeviceType,
+    RunOptions,
+    TrainOptions,
+    WorkloadOptions,
+)
 from xpu_bench.core.outputs import check_writable
+from xpu_bench.doctor.display import print_examination
+from xpu_bench.doctor.examination import examine
 from xpu_bench.models.options import DiffusionOptions, MlpOptions
+from xpu_bench.selftest.command import SelftestOptions, selftest
 
 app = typer.Typer(
     help="Train with stock PyTorch or with xpufuse's fused operators, and compare them.",
@@ -77,6 +86,32 @@ def _compare(model: WorkloadOptions, run: RunOptions, comparing: CompareOptions)
     from xpu_bench.core.compare.command import compare
 
     compare(model, run, comparing)
+
+
+@app.command()
+def doctor(
+    device: Annotated[
+        DeviceType | None, typer.Option(help="Check only this one, and fail unless it is ready.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    timeout: Annotated[int, typer.Option(help="Seconds until a probe counts as hung.")] = 15,
+) -> None:
+    """Say which back ends work, and how to fix those that do not."""
+    require_range(1, 86400, timeout=timeout)
+    examination = examine(device, timeout)
+    if json:
+        console.print_json(data=examination.to_json(), highlight=False)
+    else:
+        print_examination(examination)
+    if not examination.healthy:
+        raise typer.Exit(1)
+
+
+@app.command("selftest")
+@flags_from_dataclasses
+def run_selftest(options: SelftestOptions) -> None:
+    """Check and time a device's kernels, and write a file to attach to a report."""
+    selftest(options)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,0 +1,1 @@
+"""`xpu-bench doctor`. Only the probe, in a process of its own, ever imports PyTorch."""

@@ -1,0 +1,1 @@
+"""`xpu-bench selftest`: what the owner of a GPU runs, and attaches to a report."""

@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+set -euo pipefail
+
+usage="usage: ${0##*/} [--check | pip install's flags]
+Builds the package with its Intel GPU back end, and installs it. --check only checks the compiler.
+  PYTHON               the Python to install into (default: .venv's, or else python3)
+  ICPX                 the compiler (default: icpx on PATH)
+  DNNLROOT             a oneDNN with SYCL (default: installs Intel's wheels)
+  TORCH_XPU_ARCH_LIST  the GPUs to precompile for, with commas between"
+if [[ ${1:-} == -h || ${1:-} == --help ]]; then
+  echo "$usage"
+  exit 0
+fi
+
+root=$(cd "$(dirname "$0")/.." && pwd)
+# shellcheck source=find_python.sh
+source "$root/scripts/find_python.sh"
+python=$(find_python "$root")
+
+toolchain=$(run_from_source "$root" xpu_bench.doctor.toolchain)
+read -r release icpx <<< "$toolchain"
+echo "$icpx matches torch's SYCL runtime, $release"
+[[ ${1:-} != --check ]] || exit 0
+
+# Without --no-deps, pip could replace the SYCL runtime that torch needs.
+[[ -n ${DNNLROOT:-} ]] ||
+  "$python" -m pip install --no-deps "onednn==$release.*" "onednn-devel==$release.*"
+
+prefix=$("$python" -c 'import sys; print(sys.prefix)')
+"$python" -m pip install -Ccmake.define.XPUFUSE_SYCL=ON "-Ccmake.define.XPUFUSE_ICPX=$icpx" \
+  "-Ccmake.define.CMAKE_PREFIX_PATH=${DNNLROOT:-$prefix}" "$@" "$root"
+echo "Installed. To check it: $python -m xpu_bench.cli doctor --device xpu"
