@@ -15,9 +15,11 @@
 
 // A back end declares `struct Operators { XPUFUSE_ENTRY_POINTS(XPUFUSE_DECLARE_ENTRY) };`, defines
 // those members, and fills its Backend with `{XPUFUSE_ENTRY_POINTS(XPUFUSE_ENTRY_ADDRESS)}`.
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared.
 #define XPUFUSE_DECLARE_ENTRY(name) static decltype(::xpufuse::name) name;
 #define XPUFUSE_ENTRY_ADDRESS(name) &Operators::name,
 #define XPUFUSE_ENTRY_POINTER(name) decltype(&::xpufuse::name) name;
+// NOLINTEND(bugprone-macro-parentheses)
 
 namespace xpufuse {
 

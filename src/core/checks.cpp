@@ -73,7 +73,7 @@ void Checks::shape(std::string_view name, const Tensor& tensor,
   if (!tensor) return;
   given(name, tensor);
   const auto actual = used(tensor.shape, tensor.rank);
-  if (!std::equal(actual.begin(), actual.end(), expected.begin(), expected.end())) {
+  if (!std::ranges::equal(actual, expected)) {
     fail(std::string(name) + " is " + describe(tensor) + " but must be " + list(expected));
   }
 }

@@ -9,7 +9,7 @@ namespace xpufuse {
 
 Activation activation_named(std::string_view name) {
   const auto& names = math::Activations::names;
-  const auto* found = std::find(names.begin(), names.end(), name);
+  const auto* found = std::ranges::find(names, name);
   if (found != names.end()) return static_cast<Activation>(found - names.begin());
 
   std::string message = "unknown activation '" + std::string(name) + "'; known:";

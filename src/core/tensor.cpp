@@ -22,7 +22,7 @@ bool has_strides_of(const Tensor& tensor, const Tensor& dense) {
 Tensor Tensor::contiguous(void* data, DType dtype, std::initializer_list<std::int64_t> shape) {
   if (shape.size() > kMaxRank) throw std::invalid_argument("a tensor has at most 5 dimensions");
   Tensor tensor{.dtype = dtype, .rank = static_cast<int>(shape.size())};
-  std::copy(shape.begin(), shape.end(), tensor.shape.begin());
+  std::ranges::copy(shape, tensor.shape.begin());
   return tensor.dense_like(data, false);
 }
 

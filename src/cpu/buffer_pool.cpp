@@ -39,6 +39,7 @@ class BufferPool final : public Allocator {
  public:
   // Never destroyed: tensors may give their memory back during interpreter shutdown.
   static BufferPool& instance() {
+    // NOLINTNEXTLINE(misc-static-initialization-cycle): the handlers run later, at a fork.
     static BufferPool* const pool = [] {
       const auto unlock = [] { instance().mutex_.unlock(); };
       pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);

@@ -76,9 +76,8 @@ class OperatorTest : public testing::TestWithParam<Target> {
   // A 16-bit result may carry three roundings: of the saved value, of its gradient, and its own.
   static void expect_close(const char* name, const Tensor& actual, const Values& expected,
                            double fp32_bound = 1e-6) {
-    const double bound = actual.dtype == DType::float32    ? fp32_bound
-                         : actual.dtype == DType::bfloat16 ? 3 * 0x1p-8
-                                                           : 3 * 0x1p-11;
+    const double rounding = actual.dtype == DType::bfloat16 ? 0x1p-8 : 0x1p-11;
+    const double bound = actual.dtype == DType::float32 ? fp32_bound : 3 * rounding;
     const Values values = read(actual);
     ASSERT_EQ(values.size(), expected.size()) << name;
     double error = 0;

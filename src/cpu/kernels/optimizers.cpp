@@ -56,8 +56,7 @@ void update_all(const Stream& stream, std::span<const Parameter> parameters,
 
   parallel_ranges(stream.threads, starts.back(), round_up(share, kLineFloats),
                   [&](Index first, Index last, int) {
-                    auto index =
-                        std::upper_bound(starts.begin(), starts.end(), first) - starts.begin() - 1;
+                    auto index = std::ranges::upper_bound(starts, first) - starts.begin() - 1;
                     for (; starts[index] < last; ++index) {
                       const Parameter& parameter = parameters[index];
                       update_range(parameter, Rule(options, parameter.step),

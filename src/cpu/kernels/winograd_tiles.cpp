@@ -24,6 +24,7 @@ XPUFUSE_INLINE void transform_vector(const float* from, Index row_stride, Index 
 }
 
 template <class Transform>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): one loop nest, kept whole for speed.
 void transform_tile(const Tensor& image, Index first_channel, TileGrid::Corner corner,
                     const Spectrum& to, Index row) {
   constexpr Index kFrom = Transform::kFrom;
@@ -34,8 +35,10 @@ void transform_tile(const Tensor& image, Index first_channel, TileGrid::Corner c
   const Elements pixels(image);
   const Index origin = ((sample * height + top) * width + left) * pixel + first_channel;
   const Index point_stride = to.point_stride();
-  const Index first_y = std::max<Index>(0, -top), last_y = std::min(kFrom, height - top);
-  const Index first_x = std::max<Index>(0, -left), last_x = std::min(kFrom, width - left);
+  const Index first_y = std::max<Index>(0, -top);
+  const Index last_y = std::min(kFrom, height - top);
+  const Index first_x = std::max<Index>(0, -left);
+  const Index last_x = std::min(kFrom, width - left);
   const bool in_place =
       last_y - first_y == kFrom && last_x - first_x == kFrom && pixels.dtype() == DType::float32;
 

@@ -26,7 +26,7 @@ struct Extent {
 // The share that costs a thread least. Splitting the tiles repeats no transform, but needs a copy
 // of the gradient for each share and a sum at the end.
 Extent choose_share(const Extent& all, int threads) {
-  Extent best{};
+  Extent best = all;
   double least = std::numeric_limits<double>::infinity();
   for (Index by_tiles = 1; by_tiles <= threads; ++by_tiles) {
     for (Index by_filters = 1; by_tiles * by_filters <= threads; ++by_filters) {
