@@ -1,0 +1,34 @@
+set(XPUFUSE_CUDA_ARCHITECTURES "75-real;80" CACHE STRING
+  "GPUs to compile for besides Hopper, as CMAKE_CUDA_ARCHITECTURES names them")
+option(XPUFUSE_CUDA_FAIL_ON_SPILL "Fail if a matrix kernel uses local memory" OFF)
+
+find_package(CUDAToolkit 12.5 REQUIRED)
+
+# Compiles the sources as CUDA for the given list of architectures.
+function(xpufuse_add_cuda_objects name architectures)
+  add_library(${name} OBJECT ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CUDA)
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 20
+    CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+  target_compile_definitions(${name} PRIVATE XPUFUSE_GPU_PLATFORM="cuda/platform.h")
+  # Division to within two units in the last place: the exact one would bound 16-bit passes.
+  target_compile_options(${name} PRIVATE --expt-relaxed-constexpr --prec-div=false)
+endfunction()
+
+set(architectures ${XPUFUSE_CUDA_ARCHITECTURES} 90a-real)
+file(GLOB shared_kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/gpu/*.cpp)
+file(GLOB hopper_kernels CONFIGURE_DEPENDS *.cu)
+xpufuse_add_cuda_objects(xpufuse_cuda_shared "${architectures}" ${shared_kernels})
+xpufuse_add_cuda_objects(xpufuse_cuda_hopper 90a-real ${hopper_kernels})
+if(XPUFUSE_CUDA_FAIL_ON_SPILL)
+  target_compile_options(xpufuse_cuda_hopper PRIVATE
+    -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+endif()
+
+add_library(xpufuse_cuda SHARED backend.cpp plans.cpp runtime.cpp)
+set_target_properties(xpufuse_cuda PROPERTIES CXX_VISIBILITY_PRESET hidden)
+target_include_directories(xpufuse_cuda PUBLIC ${PROJECT_SOURCE_DIR}/include)
+# With a runtime of its own, the library works beside any version that torch brings.
+target_link_libraries(xpufuse_cuda PRIVATE xpufuse_options xpufuse_cuda_shared xpufuse_cuda_hopper
+  $<LINK_LIBRARY:WHOLE_ARCHIVE,xpufuse_core> CUDA::cudart_static)

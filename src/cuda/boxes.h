@@ -1,0 +1,42 @@
+// The operand that stays fp32 in memory, as the copy engine reads it: in boxes of kBlock lines by
+// one chunk of floats, with zeros outside. An image's lines are its windows, one for each output
+// pixel, and each tap of a window has whole chunks.
+#pragma once
+
+#include "cuda/hopper.h"
+#include "cuda/split_format.h"
+#include "cuda/view.h"
+#include "xpufuse/conv2d.h"
+
+namespace xpufuse::cuda {
+
+inline constexpr int kChunk = 32;
+inline constexpr int kBoxBytes = kBlock * kChunk * sizeof(float);
+
+struct Boxes {
+  CUtensorMap map;
+  bool image;
+  int taps;
+  Divisor chunks_a_tap, filter_width, out_height, out_width;
+  int2 stride, padding, dilation;  // Width first.
+
+  // The views must have aligned rows.
+  static Boxes of_matrix(const View& matrix);
+  static Boxes of_image(const View& pixels, const Conv2dProblem& problem);
+
+  XPUFUSE_DEVICE void load(SharedAddress to, int line, int chunk, Barrier done) const {
+    if (!image) return copy_box(to, map, line, chunk * kChunk, done);
+    const auto [tap, part] = chunks_a_tap.divide(chunk);
+    const auto [out_rows, out_column] = out_width.divide(line);
+    const auto [sample, out_row] = out_height.divide(out_rows);
+    // After the last tap, read zeros from beyond the channels.
+    const auto [tap_row, tap_column] = filter_width.divide(tap < taps ? tap : 0);
+    const int channel = (tap < taps ? part : chunks_a_tap.value) * kChunk;
+    copy_windows(
+        to, map,
+        {channel, out_column * stride.x - padding.x, out_row * stride.y - padding.y, sample},
+        make_ushort2(tap_column * dilation.x, tap_row * dilation.y), done);
+  }
+};
+
+}  // namespace xpufuse::cuda

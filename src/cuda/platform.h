@@ -1,0 +1,75 @@
+// The work-group interface of gpu/device.h, in CUDA.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "cuda/runtime.h"
+
+#define XPUFUSE_DEVICE __device__ __forceinline__
+
+namespace xpufuse::gpu {
+
+inline constexpr int kGroupSize = 256;
+inline constexpr int kLoadsInFlight = 4;
+inline constexpr std::size_t kMostKernelBytes = 4096;
+
+class WorkGroup {
+ public:
+  XPUFUSE_DEVICE explicit WorkGroup(float* local) : local_(local) {}
+
+  static XPUFUSE_DEVICE std::int64_t id() { return blockIdx.x; }
+  static XPUFUSE_DEVICE int item() { return static_cast<int>(threadIdx.x); }
+  static XPUFUSE_DEVICE int lanes() { return 32; }
+  static XPUFUSE_DEVICE int lane() { return static_cast<int>(threadIdx.x % 32); }
+  static XPUFUSE_DEVICE int sub_group() { return static_cast<int>(threadIdx.x / 32); }
+  static XPUFUSE_DEVICE void barrier() { __syncthreads(); }
+  [[nodiscard]] XPUFUSE_DEVICE float* local() const { return local_; }
+
+  static XPUFUSE_DEVICE float sub_group_sum(float value) {
+#pragma unroll
+    for (int mask = 16; mask > 0; mask /= 2) value += __shfl_xor_sync(~0U, value, mask);
+    return value;
+  }
+
+ private:
+  float* local_;
+};
+
+XPUFUSE_DEVICE float from_float16(std::uint16_t bits) {
+  return __half2float(__ushort_as_half(bits));
+}
+XPUFUSE_DEVICE std::uint16_t to_float16(float value) {
+  return __half_as_ushort(__float2half_rn(value));
+}
+XPUFUSE_DEVICE std::uint16_t to_bfloat16(float value) {
+  return __bfloat16_as_ushort(__float2bfloat16_rn(value));
+}
+
+// Every kernel calls this before it touches global memory.
+XPUFUSE_DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ == 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+template <class Kernel>
+__global__ void __launch_bounds__(kGroupSize) run_groups(const __grid_constant__ Kernel kernel) {
+  __shared__ float4 local[Kernel::kLocalFloats / 4 + 1];
+  await_earlier_kernels();
+  kernel(WorkGroup(&local[0].x));
+}
+
+template <class Kernel>
+void launch(const Stream& stream, std::int64_t groups, const Kernel& kernel) {
+  cuda::launch_kernel(stream, reinterpret_cast<const void*>(&run_groups<Kernel>), groups,
+                      kGroupSize, 0, &kernel);
+}
+
+inline int resident_groups(const Stream& stream) {
+  return cuda::device_of(stream).multiprocessors * 8;
+}
+
+}  // namespace xpufuse::gpu

@@ -1,0 +1,27 @@
+// One pass over an operand that makes every form of it that its products need.
+#pragma once
+
+#include "core/workspace.h"
+#include "cuda/split_format.h"
+#include "cuda/view.h"
+
+namespace xpufuse::cuda {
+
+struct Forms {
+  bool aligned = false;     // fp32 that the copy engine can read. Only copied if it has to be.
+  bool split = false;       // Split, for a sum along its rows.
+  bool transposed = false;  // Its transpose, split.
+};
+
+struct Prepared {
+  View aligned{};
+  SplitMatrix split{}, transposed{};
+  Workspace<char> memory{};
+};
+
+// With `grad`, the source views grad.grad_out. It is first taken back through the activation, and
+// its columns are summed into grad.grad_bias.
+Prepared prepare(const Stream& stream, const View& source, Forms forms,
+                 const EpilogueGrad& grad = {});
+
+}  // namespace xpufuse::cuda
