@@ -64,6 +64,8 @@ def _worker(request: tuple[str, str, bool, int], seconds: int) -> Iterator[Calla
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
+                # On a busy machine, spinning threads make these small checks many times slower.
+                env={"OMP_WAIT_POLICY": "passive", **os.environ},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
