@@ -9,7 +9,7 @@ settings = {
     "has_fp64": True,
     "gpus": 1,
     "torch_targets": ["pvc", "dg2"],
-    "our_targets": {"dg2": ["12.55.8", "12.56.5"]},
+    "precompiled": True,
     "kernel_error": None,
     "load_error": None,
 } | globals().get("SETTINGS", {})
@@ -57,5 +57,6 @@ sys.modules["xpufuse"] = SimpleNamespace(
     functional=Anything(),
 )
 sys.modules["xpufuse.backends.sycl"] = SimpleNamespace(
-    build_info=lambda: {"gpus": settings["our_targets"]}
+    build_info=lambda: {"gpus": {"dg2": ["12.55.8"]}},
+    is_precompiled=lambda architecture: settings["precompiled"],
 )

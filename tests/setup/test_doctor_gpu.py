@@ -22,9 +22,12 @@ def test_a_working_gpu(machine, doctor):
     [
         ({"has_fp64": False}, {"no-fp64"}),
         ({"torch_targets": ["pvc", "bmg"]}, {"not-precompiled-in-torch"}),
-        ({"our_targets": {}}, {"not-precompiled"}),
-        ({"architecture": IRIS_XE}, {"not-precompiled", "not-precompiled-in-torch"}),
-        ({"architecture": 99 << 30}, {"not-precompiled", "not-precompiled-in-torch"}),
+        ({"precompiled": False}, {"not-precompiled"}),
+        ({"architecture": IRIS_XE}, {"not-precompiled-in-torch"}),
+        (
+            {"architecture": 99 << 30, "precompiled": False},
+            {"not-precompiled", "not-precompiled-in-torch"},
+        ),
     ],
 )
 def test_limits_are_notes(machine, doctor, settings, codes):

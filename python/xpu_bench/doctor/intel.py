@@ -3,10 +3,9 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
-from xpu_bench.doctor.architectures import is_among_names, is_among_versions, target_names
+from xpu_bench.doctor.architectures import target_names
 from xpu_bench.doctor.failures import explain_failure
 from xpu_bench.doctor.findings import Finding
 from xpu_bench.doctor.host import check_host
@@ -77,11 +76,10 @@ def _check_precompiled(gpu: str, architecture: int, facts: dict[str, Any]) -> li
         return Finding(code, cause, fix, blocking=False)
 
     findings = []
-    if not is_among_names(architecture, names := facts["torch_precompiled"]):
+    if set(target_names(architecture)).isdisjoint(names := facts["torch_precompiled"]):
         findings.append(missing("not-precompiled-in-torch", "PyTorch's", names))
-    build = facts.get("build")
-    if build and not is_among_versions(architecture, chain(*build["gpus"].values())):
+    if architecture in facts.get("not_precompiled", []):
         rebuild = f". Or install ocloc, and run `TORCH_XPU_ARCH_LIST={target} make xpu`"
         fix = rebuild if target else ""
-        findings.append(missing("not-precompiled", "xpufuse's", build["gpus"], fix))
+        findings.append(missing("not-precompiled", "xpufuse's", facts["build"]["gpus"], fix))
     return findings

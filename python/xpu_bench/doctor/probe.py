@@ -64,9 +64,12 @@ def load_backend(device: str) -> Facts:
     backend = xpufuse.backend_info(device)
     facts: Facts = {"loaded": backend.available, "detail": backend.detail}
     if device == "xpu" and backend.available:
-        from xpufuse.backends.sycl import build_info
+        from xpufuse.backends.sycl import build_info, is_precompiled
 
+        gpus = list_devices(device)["devices"]
+        architectures = filter(None, (gpu["architecture"] for gpu in gpus))
         facts["build"] = build_info()
+        facts["not_precompiled"] = [each for each in architectures if not is_precompiled(each)]
     return facts
 
 

@@ -22,7 +22,7 @@ from xpu_bench.selftest.checks import run_checks
 
 # Small enough for an integrated GPU, or for two CPU cores.
 COMPARISONS = {
-    "mlp": "--in-dim 1024 --hidden 1024 --layers 4 --batch-size 128",
+    "mlp": "--in-dim 2048 --hidden 2048 --layers 4 --batch-size 128",
     "diffusion": "--img-size 32 --base-ch 32 --batch-size 8",
 }
 # torch.compile would add minutes.
