@@ -1,7 +1,7 @@
 """activation(conv2d(x, weight) + bias) + residual"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from xpufuse.backends import Backend
 from xpufuse.errors import ArgumentError
-from xpufuse.ops import arguments
-from xpufuse.ops.conv2d_shapes import as_pair, check_shapes, out_shape, total_padding
+from xpufuse.ops import arguments, memo
+from xpufuse.ops.activations import activate
+from xpufuse.ops.conv2d_shapes import checked_geometry, out_shape
 from xpufuse.ops.dispatch import Dispatcher
 from xpufuse.ops.layout import dense, dense_or_none, prefers_channels_last
 from xpufuse.ops.operator import Gradients, Implementation, Plan
@@ -31,15 +32,30 @@ def conv2d(
 ) -> Tensor:
     """activation(conv2d(x, weight) + bias) + residual. Channels-last is the fast layout."""
     name = arguments.activation_name("conv2d", activation)
-    if x.dim() not in (3, 4) or weight.dim() != 4:
+    weight_shape = weight.shape
+    options: tuple[Any, Any, Any, int] = (
+        tuple(stride) if isinstance(stride, list) else stride,
+        tuple(padding) if isinstance(padding, list) else padding,
+        tuple(dilation) if isinstance(dilation, list) else dilation,
+        groups,
+    )
+    key = memo.problem_key(
+        x, residual, "conv2d", x.stride(), weight_shape, weight.stride(), options, name
+    )
+    if key and key in memo.declined:
+        try:
+            return activate(F.conv2d(x, weight, bias, *options), name, residual)
+        except RuntimeError:
+            pass  # The checks below name the cause.
+
+    x_shape = x.shape
+    if len(x_shape) not in (3, 4) or len(weight_shape) != 4:
         raise ArgumentError(
             "conv2d: x needs three or four dimensions and weight four "
-            f"(x is {list(x.shape)}, weight is {list(weight.shape)})"
+            f"(x is {list(x_shape)}, weight is {list(weight_shape)})"
         )
-    if x.dim() == 3:
-        out = conv2d(
-            x[None], weight, bias, stride, padding, dilation, groups, activation=activation
-        )[0]
+    if len(x_shape) == 3:
+        out = conv2d(x[None], weight, bias, *options, activation=activation)[0]
         if residual is None:
             return out
         arguments.check_addable("conv2d", "residual", residual, x, out.shape)
@@ -48,22 +64,16 @@ def conv2d(
         x, weight = arguments.autocast(x, dtype), arguments.autocast(weight, dtype)
         bias = arguments.autocast_or_none(bias, dtype)
 
-    stride, dilation = as_pair("stride", stride, 1), as_pair("dilation", dilation, 1)
-    if isinstance(padding, str):
-        rows, columns = total_padding(padding, weight.shape, stride, dilation)
-        if rows % 2 or columns % 2:
-            x = F.pad(x, (0, columns % 2, 0, rows % 2))
-        padding = rows // 2, columns // 2
-    padding = as_pair("padding", padding, 0)
-    shape = out_shape(x.shape, weight.shape, stride, padding, dilation)
-    check_shapes(x.shape, weight.shape, groups, shape)
+    stride, padding, dilation, extra, shape = checked_geometry(x_shape, weight_shape, *options)
+    if extra[0] or extra[1]:
+        x = F.pad(x, (0, extra[1], 0, extra[0]))
     arguments.check_matches("conv2d", "weight", weight, x)
     arguments.check_matches("conv2d", "bias", bias, x, (shape[1],))
 
-    objection = "PyTorch defines what an empty filter does" if weight.numel() == 0 else None
+    objection = "PyTorch defines what an empty filter does" if 0 in weight_shape else None
     layouts = prefers_channels_last(x), prefers_channels_last(weight)
     args = Conv2dArgs(x, weight, bias, residual, stride, padding, dilation, groups, *layouts, name)
-    return _call(args, shape, objection)
+    return _call(args, shape, objection, key)
 
 
 class Conv2dArgs(NamedTuple):

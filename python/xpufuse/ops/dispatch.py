@@ -5,8 +5,8 @@ trips through PyTorch's dispatcher. A call that something observes (torch.compil
 goes through torch.ops.xpufuse, whose operators choose an implementation when they run.
 """
 
-from collections.abc import Sequence
-from typing import Generic
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from xpufuse.backends import LOADERS
 from xpufuse.ops.arguments import check_addable
 from xpufuse.ops.derivative import Derivative
 from xpufuse.ops.eligibility import is_lazy, is_observed, why_not_plain, why_transformed
+from xpufuse.ops.finite import RETIRED
+from xpufuse.ops.memo import remember_declined
 from xpufuse.ops.operator import A, Operator
 from xpufuse.ops.registration import register_backward, register_forward
 
@@ -28,17 +30,24 @@ class Dispatcher(Generic[A]):
         self.tensor_count = len(operator.tensor_schema) + 1  # With the residual.
         derivative = Derivative(operator, register_backward(operator))
         self.forward_op = register_forward(operator, derivative)
-        self.apply = derivative.eager_function().apply
+        # Function.apply's Python half serves only torch.func, whose calls never get this far.
+        function: Any = super(torch.autograd.Function, derivative.eager_function())
+        self.apply: Callable[..., Tensor] = function.apply
 
-    def __call__(self, args: A, shape: Sequence[int], objection: str | None = None) -> Tensor:
-        """`shape` is the output's, and `objection` a reason why only the reference will do."""
+    def __call__(
+        self, args: A, shape: Sequence[int], objection: str | None = None, key: Hashable = None
+    ) -> Tensor:
+        """`shape` is the output's, and `objection` a reason why only the reference will do.
+
+        If every kernel declines the problem, that is remembered under its `key`.
+        """
         x, residual = args.x, args.residual
         if residual is not None and (
             residual.shape != shape or residual.dtype != x.dtype or residual.device != x.device
         ):
             # PyTorch does the broadcasting and the type promotion.
             check_addable(self.operator.name, "residual", residual, x, shape)
-            return self(args._replace(residual=None), shape, objection) + residual
+            return self(args._replace(residual=None), shape, objection, key) + residual
 
         tensors = args[: self.tensor_count]
         objection = objection or why_not_plain(tensors) or why_transformed()
@@ -52,12 +61,13 @@ class Dispatcher(Generic[A]):
 
         choice = self.operator.choose(args)
         if choice.implementation is None:
+            if key and RETIRED not in choice.declined.values():
+                remember_declined(key)
             choice.announce(self.operator.name)
             return self.operator.reference(args)
         if not _any_requires_grad(tensors):
             return self.operator.forward(choice, args, False)[0]
-        out = self.apply(*tensors, args, choice)
-        return out
+        return self.apply(*tensors, args, choice)
 
     def run_reference(self, args: A, reason: str) -> Tensor:
         if not torch.compiler.is_compiling() and recording.listeners:

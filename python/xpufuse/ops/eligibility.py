@@ -31,7 +31,7 @@ def why_transformed() -> str | None:
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
-    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return "torch.jit is tracing"
     return None
 
@@ -43,4 +43,7 @@ def is_observed() -> bool:
 
 def is_lazy(tensors: Iterable[Tensor | None]) -> bool:
     """Whether a tensor's memory holds its values negated, which the dispatcher resolves."""
-    return any(tensor is not None and tensor.is_neg() for tensor in tensors)
+    for tensor in tensors:  # noqa: SIM110 (a generator takes twice as long)
+        if tensor is not None and tensor.is_neg():
+            return True
+    return False

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from xpufuse.backends import Backend
 from xpufuse.errors import ArgumentError
-from xpufuse.ops import arguments
+from xpufuse.ops import arguments, memo
 from xpufuse.ops.activations import ACTIVATIONS, activate
 from xpufuse.ops.dispatch import Dispatcher
 from xpufuse.ops.eligibility import MOST_DIMENSIONS
-from xpufuse.ops.layout import dense, dense_or_none, empty_like, prefers_channels_last
+from xpufuse.ops.layout import dense, dense_or_none, empty_like, is_dense, prefers_channels_last
 from xpufuse.ops.operator import Gradients, Implementation, Operator, Plan
 
 # For each sample and group: the mean as a sum of two floats, and 1 / sqrt(variance + eps).
@@ -36,6 +36,14 @@ def group_norm(
     x is [N, C, ...], weight and bias are [C], and shift is [N, C].
     """
     name = arguments.activation_name("group_norm", activation)
+    shift_shape = None if shift is None else shift.shape
+    key = memo.problem_key(x, residual, "group_norm", x.stride(), num_groups, shift_shape, name)
+    if key and key in memo.declined:
+        try:
+            return _reference(x, weight, bias, shift, residual, num_groups, eps, name)
+        except RuntimeError:
+            pass  # The checks below name the cause.
+
     shape = x.shape
     if len(shape) < 2 or num_groups < 1 or shape[1] % num_groups != 0:
         raise ArgumentError(
@@ -48,18 +56,20 @@ def group_norm(
         weight = arguments.autocast_or_none(weight, torch.float32)
         bias = arguments.autocast_or_none(bias, torch.float32)
 
-    dtypes = (x.dtype, torch.promote_types(x.dtype, torch.float32))
-    arguments.check_matches("group_norm", "weight", weight, x, shape[1:2], dtypes)
-    arguments.check_matches("group_norm", "bias", bias, x, shape[1:2], dtypes)
+    dtypes = (x.dtype, torch.float32) if x.element_size() == 2 else None
+    arguments.check_matches("group_norm", "weight", weight, x, (shape[1],), dtypes)
+    arguments.check_matches("group_norm", "bias", bias, x, (shape[1],), dtypes)
     objection = "x has more than five dimensions" if len(shape) > MOST_DIMENSIONS else None
     if shift is not None:
-        arguments.check_matches("group_norm", "shift", shift, x, shape[:2], (shift.dtype,))
-        if torch.promote_types(x.dtype, shift.dtype) != x.dtype:
+        arguments.check_matches(
+            "group_norm", "shift", shift, x, (shape[0], shape[1]), (shift.dtype,)
+        )
+        if shift.dtype != x.dtype and torch.promote_types(x.dtype, shift.dtype) != x.dtype:
             objection = "shift promotes the output's dtype"
     args = GroupNormArgs(
         x, weight, bias, shift, residual, num_groups, eps, prefers_channels_last(x), name
     )
-    return _call(args, shape, objection)
+    return _call(args, shape, objection, key)
 
 
 class GroupNormArgs(NamedTuple):
@@ -74,18 +84,13 @@ class GroupNormArgs(NamedTuple):
     activation: str
 
     @property
-    def affine(self) -> tuple[Tensor | None, ...]:
+    def affine(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         return self.weight, self.bias, self.shift
 
     def fields(self, stats: Tensor | None) -> tuple[object, ...]:
         """The fields of the C++ GroupNorm."""
         affine = tuple(map(dense_or_none, self.affine))
         return dense(self.x, self.channels_last), affine, self.activation, dense_or_none(stats)
-
-    def shifted(self, normalized: Tensor) -> Tensor:
-        if self.shift is None:
-            return normalized
-        return normalized + self.shift.reshape(*self.shift.shape, *[1] * (self.x.dim() - 2))
 
     def sizes(self) -> tuple[int, int, int, int]:
         """As ATen's native_group_norm takes them."""
@@ -97,9 +102,10 @@ class Fused(Implementation[GroupNormArgs]):
     name = "fused"
 
     def plan(self, backend: Backend, args: GroupNormArgs) -> Plan:
-        plan: Plan = backend.kernels.plan_group_norm(
-            backend.stream(args.x), args.x, args.activation
-        )
+        x = args.x
+        if not is_dense(x, args.channels_last):
+            x = empty_like(None, x, args.channels_last)  # The kernel would see such a copy.
+        plan: Plan = backend.kernels.plan_group_norm(backend.stream(x), x, args.activation)
         return plan
 
     def forward(
@@ -135,8 +141,9 @@ class GroupNorm(Operator[GroupNormArgs]):
     implementations = (Fused(),)
 
     def reference(self, args: GroupNormArgs) -> Tensor:
-        normalized = torch.group_norm(args.x, args.groups, *_aten_affine(args), args.eps)
-        return activate(args.shifted(normalized), args.activation, args.residual)
+        return _reference(
+            args.x, *args.affine, args.residual, args.groups, args.eps, args.activation
+        )
 
     def reference_forward(
         self, args: GroupNormArgs, training: bool
@@ -150,12 +157,13 @@ class GroupNorm(Operator[GroupNormArgs]):
     ) -> Gradients:
         z, mean, rstd = _aten_forward(args)
         grad_z = ACTIVATIONS[args.activation].backward(grad, z).contiguous()
+        weight = _aten_weight(args.weight, args.bias)
         grads = torch.ops.aten.native_group_norm_backward.default(
-            grad_z, args.x.contiguous(), mean, rstd, _aten_affine(args)[0], *args.sizes(), needs[:3]
+            grad_z, args.x.contiguous(), mean, rstd, weight, *args.sizes(), needs[:3]
         )
         grad_shift = grad_z.view(args.sizes()[:3]).sum(2) if needs[3] else None
         return [
-            None if target is None else target.copy_(value)
+            None if target is None or value is None else target.copy_(value)
             for target, value in zip(
                 self.empty_gradients(None, args, needs), (*grads, grad_shift), strict=True
             )
@@ -180,20 +188,38 @@ class GroupNorm(Operator[GroupNormArgs]):
         ]
 
 
-def _aten_affine(args: GroupNormArgs) -> tuple[Tensor | None, Tensor | None]:
+def _reference(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shift: Tensor | None,
+    residual: Tensor | None,
+    groups: int,
+    eps: float,
+    activation: str,
+) -> Tensor:
+    normalized = torch.group_norm(x, groups, _aten_weight(weight, bias), bias, eps)
+    return activate(_shifted(normalized, shift), activation, residual)
+
+
+def _shifted(normalized: Tensor, shift: Tensor | None) -> Tensor:
+    if shift is None:
+        return normalized
+    return normalized + shift.reshape(*shift.shape, *[1] * (normalized.dim() - 2))
+
+
+def _aten_weight(weight: Tensor | None, bias: Tensor | None) -> Tensor | None:
     """ATen cannot differentiate a bias that comes without a weight."""
-    if args.weight is None and args.bias is not None:
-        return torch.ones_like(args.bias), args.bias
-    return args.weight, args.bias
+    return torch.ones_like(bias) if weight is None and bias is not None else weight
 
 
 def _aten_forward(args: GroupNormArgs) -> tuple[Tensor, Tensor, Tensor]:
     """The value before the activation, the mean and the rstd."""
-    weight, bias = map(dense_or_none, _aten_affine(args))
+    weight, bias = map(dense_or_none, (_aten_weight(args.weight, args.bias), args.bias))
     normalized, mean, rstd = torch.native_group_norm(
         args.x.contiguous(), weight, bias, *args.sizes(), args.eps
     )
-    return args.shifted(normalized), mean, rstd
+    return _shifted(normalized, args.shift), mean, rstd
 
 
 GROUP_NORM = GroupNorm()

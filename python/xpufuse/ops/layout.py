@@ -6,15 +6,18 @@ import torch
 from torch import Tensor
 
 from xpufuse.backends import Backend
+from xpufuse.ops.memo import memoized
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def prefers_channels_last(tensor: Tensor) -> bool:
     """Whether PyTorch would give this tensor's results that layout, ambiguous strides included."""
-    if tensor.dim() not in _CHANNELS_LAST:
-        return False
-    shape, strides = tensor.shape, tensor.stride()
+    return tensor.dim() in _CHANNELS_LAST and _is_channels_last_order(tensor.shape, tensor.stride())
+
+
+@memoized
+def _is_channels_last_order(shape: Sequence[int], strides: Sequence[int]) -> bool:
     if strides[1] == 0 or 0 in shape:
         return False
     reach = strides[1] * shape[1]
@@ -23,6 +26,12 @@ def prefers_channels_last(tensor: Tensor) -> bool:
             return False
         reach = strides[dim] * shape[dim]
     return bool(strides[0] >= reach and reach != strides[1])
+
+
+def is_dense(tensor: Tensor, channels_last: bool = False) -> bool:
+    if channels_last:
+        return tensor.is_contiguous(memory_format=_CHANNELS_LAST[tensor.dim()])
+    return tensor.is_contiguous()
 
 
 def dense(tensor: Tensor, channels_last: bool = False) -> Tensor:
@@ -35,14 +44,15 @@ def dense_or_none(tensor: Tensor | None, channels_last: bool = False) -> Tensor 
     return None if tensor is None else dense(tensor, channels_last)
 
 
-def dense_strides(shape: Sequence[int], channels_last: bool) -> list[int]:
+@memoized
+def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
     strides = [1] * len(shape)
     stride = (shape[1] or 1) if channels_last else 1
     for dim in range(len(shape) - 1, -1, -1):
         if not (channels_last and dim == 1):
             strides[dim] = stride
             stride *= shape[dim] or 1
-    return strides
+    return tuple(strides)
 
 
 def empty(

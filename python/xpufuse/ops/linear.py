@@ -10,7 +10,8 @@ from torch import Tensor
 
 from xpufuse.backends import Backend
 from xpufuse.errors import ArgumentError
-from xpufuse.ops import arguments
+from xpufuse.ops import arguments, memo
+from xpufuse.ops.activations import activate
 from xpufuse.ops.dispatch import Dispatcher
 from xpufuse.ops.eligibility import PLAIN_TYPES
 from xpufuse.ops.layout import empty_like
@@ -28,14 +29,22 @@ def linear(
 ) -> Tensor:
     """activation(x · weightᵀ + bias) + residual, for x [..., in] and weight [out, in]."""
     name = arguments.activation_name("linear", activation)
-    if type(weight) not in PLAIN_TYPES or x.is_nested or weight.dim() == 1:
+    weight_shape = weight.shape
+    key = memo.problem_key(x, residual, "linear", weight_shape, name)
+    if key and key in memo.declined:
+        try:
+            return activate(F.linear(x, weight, bias), name, residual)
+        except RuntimeError:
+            pass  # The checks below name the cause.
+
+    if type(weight) not in PLAIN_TYPES or x.is_nested or len(weight_shape) == 1:
         reason = "x is nested, or weight is a vector or a tensor subclass"
         return _call.run_reference(LinearArgs(x, weight, bias, residual, name), reason)
     if dtype := arguments.autocast_dtype(x):
         x, weight = arguments.autocast(x, dtype), arguments.autocast(weight, dtype)
         bias = arguments.autocast_or_none(bias, dtype)
 
-    x_shape, weight_shape = x.shape, weight.shape
+    x_shape = x.shape
     if not x_shape or len(weight_shape) != 2 or x_shape[-1] != weight_shape[1]:
         raise ArgumentError(_describe_mismatch(x_shape, weight_shape))
     shape = (*x_shape[:-1], weight_shape[0])
@@ -45,7 +54,7 @@ def linear(
     if bias is not None and bias.shape != shape[-1:]:
         arguments.check_addable("linear", "bias", bias, x, shape)
         objection = "bias is not one value for each output feature"
-    return _call(LinearArgs(x, weight, bias, residual, name), shape, objection)
+    return _call(LinearArgs(x, weight, bias, residual, name), shape, objection, key)
 
 
 def _describe_mismatch(x: Sequence[int], weight: Sequence[int]) -> str:

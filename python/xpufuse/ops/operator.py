@@ -1,7 +1,7 @@
 """An operator: its meaning, its ordered implementations, and the choice among them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from torch import Tensor
@@ -26,7 +26,7 @@ class Arguments(Protocol):
     def residual(self) -> Tensor | None: ...
     @property
     def activation(self) -> str: ...
-    def _replace(self, **changes: Any) -> Self: ...
+    def _replace(self, *args: Any, **changes: Any) -> Self: ...
     def __getitem__(self, index: slice, /) -> tuple[Any, ...]: ...
 
 
@@ -67,7 +67,7 @@ class Choice(NamedTuple):
 
 class Operator(ABC, Generic[A]):
     name: str
-    arguments: type[A]
+    arguments: Callable[..., A]
     # In torch.library's notation, up to the residual and after it.
     tensor_schema: tuple[str, ...]
     option_schema: tuple[str, ...]
@@ -108,10 +108,10 @@ class Operator(ABC, Generic[A]):
         backend = backend_for("cpu" if args.x.is_cpu else args.x.device.type)
         if isinstance(backend, str):
             return self.decline_all(backend)
-        declined = {}
+        declined: dict[str, str] = {}
         for implementation in self.implementations:
             kernel, objection = implementation.plan(backend, args)
-            if (self.name, kernel) in backend.retired:
+            if backend.retired and (self.name, kernel) in backend.retired:
                 objection = RETIRED
             elif kernel and (objection is None or switches.force_kernels):
                 return Choice(declined, kernel, backend, implementation)

@@ -4,16 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 
+from xpufuse.errors import ArgumentError
 from xpufuse.optim.rule import Rule, Slot
 from xpufuse.optim.stepping import step
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-_SHARED_OPTIONS = (
-    "lr", "weight_decay", "eps", "amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused",
-)  # fmt: skip
+_OPTIONS = ("lr", "weight_decay", "eps", "amsgrad", "maximize")
+_MODES = ("foreach", "capturable", "differentiable", "fused")
 
 
 class AdamRule(Rule):
@@ -26,20 +27,37 @@ class AdamRule(Rule):
         )
 
     def slots(self) -> list[Slot]:
-        parameters: list[torch.Tensor] = []
-        grads: list[torch.Tensor] = []
-        # PyTorch makes the state, so that it has this version's format.
-        self.optimizer._init_group(self.group, parameters, grads, [], [], [], [])  # type: ignore[attr-defined]
-        return [Slot(p, g, self.optimizer.state[p]) for p, g in zip(parameters, grads, strict=True)]
+        states = self.optimizer.state
+        return [
+            (parameter, grad, states[parameter] or self._start_state(parameter))
+            for parameter in self.group["params"]
+            if (grad := parameter.grad) is not None
+        ]
+
+    def _start_state(self, parameter: Tensor) -> dict[str, Any]:
+        """PyTorch's format, whose step is on the device only where its own step wants it there."""
+        group = self.group
+        state: dict[str, Any] = self.optimizer.state[parameter]
+        wide = torch.get_default_dtype() == torch.float64 and not group["fused"]
+        state["step"] = torch.zeros(
+            (),
+            dtype=torch.float64 if wide else torch.float32,
+            device=parameter.device if group["capturable"] or group["fused"] else "cpu",
+        )
+        for name in self.state_names():
+            state[name] = torch.zeros_like(parameter)
+        return state
 
     def state_names(self) -> Sequence[str]:
         return _MOMENTS if self.group["amsgrad"] else _MOMENTS[:2]
 
     def count_steps(self, slots: Sequence[Slot]) -> list[int]:
-        counters = [slot.state["step"] for slot in slots]
-        torch._foreach_add_(
-            counters, torch.ones((), dtype=counters[0].dtype, device="cpu"), alpha=1
-        )
+        counters = [state["step"] for _, _, state in slots]
+        if not counters[0].is_cpu:
+            torch._foreach_add_(counters, 1)
+            return [int(count) for count in torch.stack(counters).tolist()]  # One wait for all.
+        # A tensor and an alpha spare the CPU's loop from wrapping the number for each counter.
+        torch._foreach_add_(counters, torch.ones_like(counters[0]), alpha=1)
         return [int(counter.item()) for counter in counters]
 
     def options(self) -> tuple[float | bool, ...]:
@@ -48,20 +66,22 @@ class AdamRule(Rule):
         return *map(float, numbers), self.decoupled, bool(group["amsgrad"]), bool(group["maximize"])
 
     def reference(self, slots: Sequence[Slot]) -> None:
-        def column(name: str) -> list[torch.Tensor]:
-            return [slot.state[name] for slot in slots if name in slot.state]
+        def column(name: str) -> list[Tensor]:
+            return [state[name] for _, _, state in slots if name in state]
 
+        if any(grad.is_sparse for _, grad, _ in slots):
+            raise ArgumentError("adam: a gradient is sparse, which needs torch.optim.SparseAdam")
         (adamw if self.decoupled else adam)(
-            [slot.parameter for slot in slots],
-            [slot.grad for slot in slots],
+            [parameter for parameter, _, _ in slots],
+            [grad for _, grad, _ in slots],
             column("exp_avg"),
             column("exp_avg_sq"),
             column("max_exp_avg_sq"),
             column("step"),
-            has_complex=any(slot.parameter.is_complex() for slot in slots),
+            has_complex=any(parameter.is_complex() for parameter, _, _ in slots),
             beta1=self.group["betas"][0],
             beta2=self.group["betas"][1],
-            **{name: self.group[name] for name in _SHARED_OPTIONS},
+            **{name: self.group[name] for name in (*_OPTIONS, *_MODES)},
             **self.scaler_state(),
         )
 

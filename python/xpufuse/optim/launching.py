@@ -11,26 +11,35 @@ from xpufuse.ops.arguments import describe
 from xpufuse.ops.finite import is_finite, is_kernel_at_fault, retire
 from xpufuse.optim.rule import Rule, Slot
 
+# The length of the C++ Parameter::state.
+STATES = 3
+
 
 def run_kernel(backend: Backend, rule: Rule, slots: Sequence[Slot]) -> None:
-    names = rule.state_names()
-    unused = [None] * (3 - len(names))
-    for parameter, _, state in slots:
-        for name in names:
-            # A checkpoint may come from a model in the other layout.
-            if state.get(name) is not None:
-                state[name] = _laid_out_like(parameter, name, state[name])
-    grads = [_laid_out_like(slot.parameter, "grad", slot.grad) for slot in slots]
-    fields = [
-        (parameter, grad, [state[name] for name in names] + unused, count)
-        for (parameter, _, state), grad, count in zip(
-            slots, grads, rule.count_steps(slots), strict=True
-        )
-    ]
+    names, counts = rule.state_names(), rule.count_steps(slots)
+    parameters = [parameter for parameter, _, _ in slots]
     kernel = getattr(backend.kernels, f"{rule.name}_step")
-    kernel(backend.stream(slots[0].parameter), fields, rule.options())
+
+    def launch(grads: Sequence[Tensor]) -> None:
+        columns = [[state[name] for _, _, state in slots] for name in names]
+        # The kernel checks everything about a tensor but where its memory is.
+        device = parameters[0].device
+        if any(tensor.device != device for column in columns for tensor in column):
+            raise ValueError("the state is on another device")
+        states = zip(*columns, *[[None] * len(slots)] * (STATES - len(names)), strict=True)
+        fields = list(zip(parameters, grads, states, counts, strict=True))
+        kernel(backend.stream(parameters[0]), fields, rule.options())
+
+    try:
+        launch([grad for _, grad, _ in slots])
+    except (ValueError, TypeError):
+        # Nothing has been written. A checkpoint may come from a model in the other layout.
+        for parameter, _, state in slots:
+            for name in names:
+                state[name] = _laid_out_like(parameter, name, state[name])
+        launch([_laid_out_like(parameter, "grad", grad) for parameter, grad, _ in slots])
     # So that autograd notices a graph that saved the old values.
-    torch.autograd.graph.increment_version([slot.parameter for slot in slots])
+    torch.autograd.graph.increment_version(parameters)
 
 
 def _laid_out_like(parameter: Tensor, name: str, tensor: Tensor) -> Tensor:
@@ -50,10 +59,11 @@ def run_checked(backend: Backend, rule: Rule, slot: Slot) -> None:
         return
 
     def results(of: Slot) -> list[Tensor]:
-        return [of.parameter, *(of.state[name] for name in rule.state_names())]
+        return [of[0], *(of[2][name] for name in rule.state_names())]
 
-    state = {name: v.clone() if isinstance(v, Tensor) else v for name, v in slot.state.items()}
-    before = Slot(slot.parameter.detach().clone(), slot.grad, state)
+    parameter, grad, state = slot
+    copies = {name: v.clone() if isinstance(v, Tensor) else v for name, v in state.items()}
+    before = parameter.detach().clone(), grad, copies
     run_kernel(backend, rule, [slot])
     if all(map(is_finite, results(slot))):
         return

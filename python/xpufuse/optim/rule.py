@@ -2,18 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-
-class Slot(NamedTuple):
-    """A parameter that has a gradient, and its entry in optimizer.state."""
-
-    parameter: Tensor
-    grad: Tensor
-    state: dict[str, Any]
+# A parameter, its gradient, and its entry in optimizer.state. Naming the fields would double the
+# cost of listing a model's.
+Slot = tuple[Tensor, Tensor, dict[str, Any]]
 
 
 class Rule(ABC):
@@ -26,7 +22,8 @@ class Rule(ABC):
         self.group = group
 
     @abstractmethod
-    def slots(self) -> list[Slot]: ...
+    def slots(self) -> list[Slot]:
+        """One for each parameter that has a gradient."""
 
     @abstractmethod
     def state_names(self) -> Sequence[str]:

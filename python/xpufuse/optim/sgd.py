@@ -19,11 +19,11 @@ class SgdRule(Rule):
 
     def slots(self) -> list[Slot]:
         # Without momentum, PyTorch's state stays empty.
-        stateful = bool(self.state_names())
+        states, stateful = self.optimizer.state, bool(self.state_names())
         return [
-            Slot(parameter, parameter.grad, self.optimizer.state[parameter] if stateful else {})
+            (parameter, grad, states[parameter] if stateful else {})
             for parameter in self.group["params"]
-            if parameter.grad is not None
+            if (grad := parameter.grad) is not None
         ]
 
     def state_names(self) -> Sequence[str]:
@@ -31,27 +31,28 @@ class SgdRule(Rule):
 
     def count_steps(self, slots: Sequence[Slot]) -> list[int]:
         # Only the first step differs: it writes the buffer without reading it.
-        steps = [1 if slot.state.get(BUFFER) is None else 2 for slot in slots]
-        for slot, count in zip(slots, steps, strict=True):
-            if count == 1 and self.state_names():
-                slot.state[BUFFER] = torch.empty_like(slot.parameter)
+        steps = [1 if state.get(BUFFER) is None else 2 for _, _, state in slots]
+        if 1 in steps and self.state_names():
+            for parameter, _, state in slots:
+                if state.get(BUFFER) is None:
+                    state[BUFFER] = torch.empty_like(parameter)
         return steps
 
     def options(self) -> tuple[float | bool, ...]:
         return *(float(self.group[n]) for n in _NUMBERS), *(bool(self.group[n]) for n in _FLAGS)
 
     def reference(self, slots: Sequence[Slot]) -> None:
-        buffers = [slot.state.get(BUFFER) for slot in slots]
+        buffers = [state.get(BUFFER) for _, _, state in slots]
         sgd(
-            [slot.parameter for slot in slots],
-            [slot.grad for slot in slots],
+            [parameter for parameter, _, _ in slots],
+            [grad for _, grad, _ in slots],
             buffers,
-            has_sparse_grad=any(slot.grad.is_sparse for slot in slots),
+            has_sparse_grad=any(grad.is_sparse for _, grad, _ in slots),
             **{name: self.group[name] for name in (*_NUMBERS, *_FLAGS, "foreach", "fused")},
             **self.scaler_state(),
         )
-        for slot, buffer in zip(slots, buffers, strict=True):
-            slot.state[BUFFER] = buffer
+        for (_, _, state), buffer in zip(slots, buffers, strict=True):
+            state[BUFFER] = buffer
 
 
 class SGD(torch.optim.SGD):

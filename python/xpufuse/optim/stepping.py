@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from xpufuse.backends import backend_for
 from xpufuse.ops.eligibility import MOST_DIMENSIONS, is_observed, why_not_plain
@@ -33,7 +34,7 @@ def _step_group(rule: Rule) -> None:
     reason = _why_not_group(rule)
     shares: dict[torch.device | str, list[Slot]] = defaultdict(list)
     for slot in rule.slots():
-        shares[reason or _why_not_slot(slot) or slot.parameter.device].append(slot)
+        shares[reason or _place(slot[0], slot[1])].append(slot)
 
     for where, slots in shares.items():
         backend = where if isinstance(where, str) else backend_for(where.type)
@@ -59,15 +60,16 @@ def _why_not_group(rule: Rule) -> str | None:
     return None
 
 
-def _why_not_slot(slot: Slot) -> str | None:
-    parameter, grad, _ = slot
+def _place(parameter: Tensor, grad: Tensor) -> torch.device | str:
+    """The device whose kernel can step the parameter, or why none can."""
     if reason := why_not_plain((parameter, grad)):
         return reason
-    if grad.dtype != parameter.dtype or grad.is_neg():
+    device = parameter.device
+    if grad.dtype != parameter.dtype or grad.device != device or grad.is_neg():
         return "the gradient is stored differently from its parameter"
-    if parameter.dim() > MOST_DIMENSIONS or not (
-        parameter.is_contiguous()
-        or (parameter.dim() > 1 and parameter.movedim(1, -1).is_contiguous())
+    rank = parameter.dim()
+    if rank > MOST_DIMENSIONS or not (
+        parameter.is_contiguous() or (rank > 1 and parameter.movedim(1, -1).is_contiguous())
     ):
         return "the parameter is neither contiguous nor channels-last"
-    return None
+    return device
