@@ -12,6 +12,10 @@ from pathlib import Path
 OLDEST_PYTHON = (3, 11)
 
 
+def holds_packages(folder: Path) -> bool:
+    return any(folder.glob("*.dist-info")) or (folder / "torch").is_dir()
+
+
 def main(folder: Path) -> None:
     if sys.version_info < OLDEST_PYTHON:
         sys.exit(
@@ -27,7 +31,9 @@ def main(folder: Path) -> None:
     if importlib.util.find_spec("torch") is not None:
         # Unlike --system-site-packages, this also works when torch is in another venv.
         packages = sysconfig.get_path("purelib", "venv", {"base": str(folder)})
-        Path(packages, "borrowed-torch.pth").write_text("\n".join(sys.path[1:]) + "\n")
+        # Not the standard library: pip hides what a .pth file lists from an isolated build.
+        lent = [entry for entry in sys.path[1:] if holds_packages(Path(entry))]
+        Path(packages, "borrowed-torch.pth").write_text("\n".join(lent) + "\n")
         print(f"{folder} uses the torch of {sys.executable}")
 
 

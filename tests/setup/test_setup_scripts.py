@@ -117,3 +117,16 @@ def test_a_failure_leaves_the_shell_as_it_was(machine, monkeypatch):
 def test_running_in_place_of_sourcing_is_refused():
     done = run("bash", SCRIPTS / "setup_runtime_env.sh")
     assert (done.returncode, "source" in done.stderr) == (2, True)
+
+
+def test_a_new_environment_borrows_the_active_torch(machine, monkeypatch):
+    machine.torch(version="2.12.0+mine")
+    # Installing pip takes seconds, and is not what is tested.
+    machine.write(machine.bin / "sitecustomize.py", "import venv; venv.EnvBuilder._setup_pip = id")
+    with monkeypatch.context() as active:
+        active.setenv("PYTHONPATH", str(machine.bin), prepend=os.pathsep)
+        assert run(sys.executable, SCRIPTS / "make_venv.py", "new").returncode == 0
+    done = run("new/bin/python", "-I", "-c", "import torch; print(torch.__version__)")
+    assert done.stdout == "2.12.0+mine\n"
+    (lent,) = Path("new").rglob("borrowed-torch.pth")
+    assert str(Path(os.__file__).parent) not in lent.read_text().splitlines()

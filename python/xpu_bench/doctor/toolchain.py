@@ -46,7 +46,7 @@ def torch_without_xpu(version: str) -> Finding:
     return Finding(
         "torch-without-xpu",
         f"PyTorch {version} was built without XPU support",
-        f"run `{sys.executable} -m pip uninstall torch`, then {INSTALL_XPU_TORCH}",
+        f"{INSTALL_XPU_TORCH}, using `{sys.executable} -m pip install --force-reinstall`",
     )
 
 
