@@ -18,7 +18,7 @@ source "$root/scripts/find_python.sh"
 python=$(find_python "$root")
 
 toolchain=$(run_from_source "$root" xpu_bench.doctor.toolchain)
-read -r release icpx <<< "$toolchain"
+{ read -r release; read -r runtime; read -r icpx; } <<< "$toolchain"
 echo "$icpx matches torch's SYCL runtime, $release"
 [[ ${1:-} != --check ]] || exit 0
 
@@ -28,5 +28,6 @@ echo "$icpx matches torch's SYCL runtime, $release"
 
 prefix=$("$python" -c 'import sys; print(sys.prefix)')
 "$python" -m pip install -Ccmake.define.XPUFUSE_SYCL=ON "-Ccmake.define.XPUFUSE_ICPX=$icpx" \
+  "-Ccmake.define.XPUFUSE_RUNTIME_DIR=$runtime" \
   "-Ccmake.define.CMAKE_PREFIX_PATH=${DNNLROOT:-$prefix}" "$@" "$root"
 echo "Installed. To check it: $python -m xpu_bench.cli doctor --device xpu"

@@ -44,6 +44,14 @@ def test_a_ur_loader_of_another_release(machine, doctor):
     assert report["backends"]["cpu"]["state"] == "unchecked"
 
 
+def test_a_libstdcxx_that_is_too_old(machine, doctor):
+    script = machine.write("versions", "GLIBCXX_3.4.99 { global: *; };")
+    flags = ["-Xlinker", f"--version-script={script}"]
+    newer = machine.library(machine.root / "newer/libstdc++.so.6", "void start() {}", *flags)
+    torch_that_loads(machine, "void start(); void f() { start(); }", newer)
+    assert "GLIBCXX_3.4.99" in doctor("--device=cpu")[1]["old-libstdc++"]["cause"]
+
+
 def test_a_sycl_runtime_of_another_release(machine, doctor):
     declaration = "namespace sycl::_V1 { void newer(); }"
     source = f"{declaration} void sycl::_V1::newer() {{}}"

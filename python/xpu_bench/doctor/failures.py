@@ -26,6 +26,12 @@ KNOWN_MESSAGES = [
         f"{USE_TORCHS_RUNTIME}; if the library is xpufuse's, rebuild it with `make xpu`",
     ),
     (
+        r"(GLIBCXX|CXXABI)_[\d.]+(?=' not found)",
+        "old-libstdc++",
+        "a library needs a newer libstdc++ than the one that is loaded ({0} is missing)",
+        "in conda, update libstdcxx; otherwise put a newer libstdc++.so.6 in LD_PRELOAD",
+    ),
+    (
         r"libdnnl\.so[.\d]*(?=: cannot open)",
         "no-libdnnl",
         "oneDNN's {0} cannot be found",

@@ -44,8 +44,7 @@ def _version(folder: Path) -> list[int]:
 
 
 def find_folders(torch: TorchBuild) -> list[Path]:
-    # Intel's wheels install into PREFIX/lib, which is above pythonX.Y/site-packages/torch.
-    wheels = [torch.folder.parents[2], Path(sys.prefix, "lib")]
+    wheels = [torch.runtime_folder, Path(sys.prefix, "lib")]
     folders = [torch.folder / "lib"]
     for library, component, numbered in COMPONENTS:
         candidates = wheels + system_folders(component, torch.oneapi if numbered else None)

@@ -1,7 +1,7 @@
 """Whether icpx can build the back end for the installed torch, found without importing torch.
 
 The build script runs this before anything is installed, so it needs only the standard library.
-It prints the release and the compiler's path, or exits with what is wrong.
+It prints the release, its runtime's folder and the compiler, or exits with what is wrong.
 """
 
 import importlib.util
@@ -27,6 +27,11 @@ class TorchBuild:
     folder: Path
     version: str
     oneapi: str | None  # The release of its SYCL runtime, such as "2025.3".
+
+    @property
+    def runtime_folder(self) -> Path:
+        """Intel's wheels install into PREFIX/lib, which holds pythonX.Y/site-packages/torch."""
+        return self.folder.parent.parent.parent
 
 
 def installed_torch() -> TorchBuild | None:
@@ -90,7 +95,7 @@ def main() -> None:
         findings.append(finding)
     if findings or torch is None:
         sys.exit("\n".join(f"error: {each.cause}; {each.fix}" for each in findings))
-    print(torch.oneapi, Path(str(find_compiler())).absolute())
+    print(torch.oneapi, torch.runtime_folder, Path(str(find_compiler())).absolute(), sep="\n")
 
 
 if __name__ == "__main__":
