@@ -19,8 +19,11 @@ double run_fmas(const Stream& stream, Index rounds) {
 #pragma GCC unroll 32
       for (Vec& chain : chains) chain = chain * factor + factor;
     }
+    // Reading a chain's own lanes would make the compiler keep every chain in memory.
+    Vec total{};
 #pragma GCC unroll 32
-    for (const Vec& chain : chains) opaque = sum_lanes(chain);
+    for (const Vec chain : chains) total += chain;
+    opaque = sum_lanes(total);
   });
   return 2.0 * kChains * kLanes * static_cast<double>(rounds) * stream.threads;
 }
