@@ -126,7 +126,10 @@ class ChannelWalk {
         Index c = 0;
         for (; c < plain_channels; c += kLanes)
           visit(Cursor<true, true>{row + c, kLanes, c, sample * channels + c});
-        for (; c < channels; c += kLanes)
+        // A constant count leaves the 16-bit loop without calls, and its values in registers.
+        for (; c + kLanes <= channels; c += kLanes)
+          visit(Cursor<true, false>{row + c, kLanes, c, sample * channels + c});
+        if (c < channels)
           visit(Cursor<true, false>{row + c, channels - c, c, sample * channels + c});
       }
       for (Index i = 0; i < Sums * padded; ++i) sums[i] += run[i];
@@ -148,7 +151,11 @@ class ChannelWalk {
         const auto terms = body(Cursor<false, true>{start + position, kLanes, channel, row});
         for (int i = 0; i < Sums; ++i) run[i] += terms[i];
       }
-      for (; position < last; position += kLanes) {
+      for (; position + kLanes <= last; position += kLanes) {
+        const auto terms = body(Cursor<false, false>{start + position, kLanes, channel, row});
+        for (int i = 0; i < Sums; ++i) run[i] += terms[i];
+      }
+      if (position < last) {
         const Index count = last - position;
         const auto terms = body(Cursor<false, false>{start + position, count, channel, row});
         for (int i = 0; i < Sums; ++i) run[i] += keep_first(count, terms[i]);

@@ -82,6 +82,7 @@ void multiply_block(const Product& product, const Block& block, const Slab& upco
   Prefetcher prefetcher(upcoming.region(),
                         ceil_div(block.rows, kTileRows) * ceil_div(block.columns, kTileColumns),
                         block.depth);
+  prefetcher.touch_each_run();
   Index tile = 0;
   for (Index row = 0; row < block.rows; row += kTileRows) {
     for (Index column = 0; column < block.columns; column += kTileColumns, ++tile) {

@@ -19,11 +19,10 @@ struct StateAt {
   XPUFUSE_INLINE void store(int which, Vec value) const { state[which].store(at, value, count); }
 };
 
-template <class Rule>
+// The loop is short enough for a branch on the dtype to show, so here that is a constant.
+template <DType Type, class Rule>
 void update_range(const Parameter& parameter, const Rule rule, Index first, Index last) {
-  const auto elements = [&](const Tensor& tensor) {
-    return Elements(tensor.data, parameter.value.dtype);
-  };
+  const auto elements = [](const Tensor& tensor) { return Elements(tensor.data, Type); };
   const Elements value = elements(parameter.value);
   const Elements grad = elements(parameter.grad);
   const std::array state{elements(parameter.state[0]), elements(parameter.state[1]),
@@ -33,13 +32,23 @@ void update_range(const Parameter& parameter, const Rule rule, Index first, Inde
         rule.update(value.load(at, count), grad.load(at, count), StateAt{state, at, count});
     value.store(at, updated, count);
   };
-  for (; first + kLanes <= last; first += kLanes) {
-    for (const Elements each : {value, grad, state[0], state[1]}) {
-      if (each) each.prefetch_beyond(first);
-    }
-    update(first, kLanes);
+  constexpr Index kLineElements = kLineFloats * size_of(DType::float32) / size_of(Type);
+  for (; first + kLineElements <= last; first += kLineElements) {
+    value.prefetch_beyond(first);
+    grad.prefetch_beyond(first);
+    if (state[0]) state[0].prefetch_beyond(first);
+    if (state[1]) state[1].prefetch_beyond(first);
+#pragma GCC unroll 1
+    for (Index at = first; at < first + kLineElements; at += kLanes) update(at, kLanes);
   }
-  if (first < last) update(first, last - first);
+  for (; first < last; first += kLanes) update(first, last - first);
+}
+
+template <class Rule>
+auto range_updater(DType dtype) {
+  if (dtype == DType::float32) return update_range<DType::float32, Rule>;
+  return dtype == DType::bfloat16 ? update_range<DType::bfloat16, Rule>
+                                  : update_range<DType::float16, Rule>;
 }
 
 // The parameters are shared out as if laid end to end, so that small ones cost no task each.
@@ -59,9 +68,10 @@ void update_all(const Stream& stream, std::span<const Parameter> parameters,
                     auto index = std::ranges::upper_bound(starts, first) - starts.begin() - 1;
                     for (; starts[index] < last; ++index) {
                       const Parameter& parameter = parameters[index];
-                      update_range(parameter, Rule(options, parameter.step),
-                                   std::max<Index>(first - starts[index], 0),
-                                   std::min(last - starts[index], parameter.value.numel()));
+                      range_updater<Rule>(parameter.value.dtype)(
+                          parameter, Rule(options, parameter.step),
+                          std::max<Index>(first - starts[index], 0),
+                          std::min(last - starts[index], parameter.value.numel()));
                     }
                   });
 }

@@ -17,10 +17,13 @@ constexpr const char* kNativeProducts =
 // count. On operands that stay in cache, MKL's fp32 product is as fast as ours.
 constexpr Index kBeyondCache = 2 << 20;
 
+// A convolution with fewer takes PyTorch about as long as a call takes us.
+constexpr double kFewestMultiplications = 3e6;
+
 // Without native instructions, PyTorch's 16-bit products are many times slower than its fp32 ones.
 const char* object_to_half(DType dtype, double multiplications) {
   if (has_native_products(dtype)) return kNativeProducts;
-  return multiplications < 5e5 ? kTooSmall : nullptr;
+  return multiplications < 2e5 ? kTooSmall : nullptr;
 }
 
 const char* object_to_matmul(const LinearProblem& problem) {
@@ -45,7 +48,7 @@ const char* object_to_winograd(const Conv2dProblem& problem) {
 
   const Index tiles =
       samples * ceil_div(height, winograd::kOutputSide) * ceil_div(width, winograd::kOutputSide);
-  if (multiplications < 1e7) return kTooSmall;
+  if (multiplications < kFewestMultiplications) return kTooSmall;
   if (tiles < 16 || pixels < 8 * tiles) return "too few pixels to repay transforming the filters";
   if (std::min(filters, channels) < 16 && pixels * std::max(filters, channels) < kBeyondCache / 2) {
     return "too few channels to repay transforming the tiles";
@@ -81,7 +84,9 @@ Plan Operators::plan_conv2d(const Stream& /*stream*/, const Conv2dProblem& probl
   if (!problem.channels_last)
     return {"packed", "converting to channels-last would cost more than it gains"};
   // oneDNN's weight gradient is slower than MKL's, so this pays sooner than a linear layer does.
-  const bool pays = product.rows * std::max(channels, product.out_features) >= kBeyondCache / 4 &&
+  const double multiplications =
+      static_cast<double>(product.rows) * static_cast<double>(channels * product.out_features);
+  const bool pays = multiplications >= kFewestMultiplications && product.rows >= 256 &&
                     std::min(channels, product.out_features) >= 64;
   return {"packed", pays ? nullptr : kTooSmall};
 }
@@ -93,8 +98,12 @@ Plan Operators::plan_group_norm(const Stream& /*stream*/, const Tensor& x, Activ
   }
   if (layout.channels_last && layout.channels < kLanes)
     return {"fused", "the channels do not fill a vector"};
-  // With nothing to fuse, only the reused buffers gain anything.
-  const Index smallest = activation == Activation::none ? 4 * kBeyondCache : kBeyondCache / 8;
+  // With nothing to fuse, only the reused buffers gain anything. In 16 bits, converting uses up
+  // what fusion saves, except for channels-last fp16.
+  const bool fusion_pays =
+      activation != Activation::none &&
+      (x.dtype == DType::float32 || (x.dtype == DType::float16 && layout.channels_last));
+  const Index smallest = fusion_pays ? kBeyondCache / 8 : 4 * kBeyondCache;
   return {"fused", x.numel() < smallest ? kTooSmall : nullptr};
 }
 

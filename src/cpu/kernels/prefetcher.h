@@ -28,6 +28,14 @@ class Prefetcher {
         lines_per_step_(ceil_div(region.runs * ceil_div(region.run_bytes, kLineBytes),
                                  std::max<Index>(1, tiles * (depth / kDepthPerStep)))) {}
 
+  // The first touch of a page does stall, for its address translation. Made together, these
+  // overlap.
+  void touch_each_run() const {
+    for (Index run = 0; run < region_.runs; ++run) {
+      __builtin_prefetch(run_ + run * region_.run_stride, 0, 2);
+    }
+  }
+
   XPUFUSE_INLINE void step() {
     for (Index line = 0; line < lines_per_step_; ++line) {
       __builtin_prefetch(run_ + offset_, 0, 2);
