@@ -8,6 +8,7 @@ import torch
 import xpufuse
 from xpufuse import _cpu, backends
 from xpufuse.backends.cpu import CpuBackend
+from xpufuse.ops import memo
 from xpufuse.testing.conformance import Target
 
 
@@ -62,6 +63,7 @@ def unloaded(monkeypatch):
     """The library as it is before its first call."""
     monkeypatch.setattr(backends, "loaded", {})
     monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr(memo, "declined", set())
     monkeypatch.delenv("XPUFUSE_CPU_ISA", raising=False)
 
 

@@ -1,10 +1,13 @@
 """A named check, what it runs on, and how a file collects its own."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from unittest import SkipTest
+
+import torch
 
 from xpufuse.switches import check_finite, force_kernels
 
@@ -34,7 +37,7 @@ class Check:
 
     def run(self, target: Target) -> None:
         # Neither a size threshold nor the fallback may put PyTorch's result in a kernel's place.
-        with force_kernels(), check_finite(False):
+        with force_kernels(), check_finite(False), _repeatable_onednn():
             self.body(target, *self.arguments)
 
 
@@ -69,3 +72,14 @@ def require(condition: object, message: str) -> None:
     """An assertion that `python -O` does not remove."""
     if not condition:
         raise AssertionError(message)
+
+
+@contextmanager
+def _repeatable_onednn() -> Iterator[None]:
+    """Checks compare runs bit for bit, and on a GPU oneDNN may otherwise sum with atomics."""
+    onednn: Any = torch.backends.mkldnn
+    before, onednn.deterministic = onednn.deterministic, True
+    try:
+        yield
+    finally:
+        onednn.deterministic = before

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import warnings
+from typing import Any
 
 import psutil
 import torch
@@ -17,7 +18,7 @@ NATIVE_LIBRARY = re.compile(r"xpufuse.*\.so|libcuda|libsycl|libze_|libOpenCL|lib
 
 def _settings() -> dict[str, object]:
     # Only some systems list a process's libraries.
-    mapped = getattr(psutil.Process(), "memory_maps", list)()
+    mapped: list[Any] = getattr(psutil.Process(), "memory_maps", list)()
     return {
         "the environment": dict(os.environ),
         "the warning filters": list(warnings.filters),

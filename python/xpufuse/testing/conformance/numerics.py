@@ -7,7 +7,7 @@ from torch import Tensor
 
 from xpufuse.testing.conformance.cases import ACTIVATIONS, DTYPES, NORMS, PATHS, PRODUCTS
 from xpufuse.testing.conformance.check import Section, Target, named, require
-from xpufuse.testing.conformance.harness import evaluate_exactly, run, verify
+from xpufuse.testing.conformance.harness import evaluate, evaluate_exactly, run, verify
 from xpufuse.testing.conformance.problems import Problem, Tensors
 from xpufuse.testing.conformance.tolerance import FP32_FLOOR, in_fp64, require_identical
 
@@ -45,10 +45,11 @@ def _poison_one_sample(target: Target, problem: Problem, poisoned: str, value: f
     # The first and the last element of a sample are the nearest to its neighbours.
     inner = tensors[poisoned].dim() - 1
     tensors[poisoned][(1, *[0] * inner)] = tensors[poisoned][(1, *[-1] * inner)] = value
-    exact = evaluate_exactly(problem.stock, tensors)
+    exact, theirs = evaluate_exactly(problem.stock, tensors), evaluate(problem.stock, tensors)
     for name, result in run(target, problem, tensors).items():
         label = f"{name} ({problem.dtype}, {problem.activation})"
-        hidden = result.isfinite().cpu() & ~exact[name].isfinite()
+        # PyTorch's convolutions differ over whether the padding is skipped or multiplied.
+        hidden = (result.isfinite() & ~theirs[name].isfinite()).cpu() & ~exact[name].isfinite()
         require(not hidden.any(), f"{label} is finite in {hidden.sum()} places where it cannot be")
         if name not in ("grad_weight", "grad_bias"):
             others = [0, *range(2, len(result))]
@@ -91,7 +92,7 @@ def _with_pre_activations(target: Target, problem: Problem, values: Tensor) -> T
     bias, grad = tensors["bias"], tensors["grad"]
     tensors["weight"].zero_()
     bias.copy_(values.repeat(len(bias))[: len(bias)])
-    grad.zero_()[(0, slice(None), *[0] * (grad.dim() - 2))] = 1
+    grad.zero_().movedim(1, -1)[(0,) * (grad.dim() - 1)] = 1
     return tensors
 
 

@@ -42,6 +42,9 @@ VARIANTS = {
 def options(target: Target, recipe: Recipe, dtype: torch.dtype) -> None:
     if dtype == torch.float16 and recipe.name != "SGD":
         recipe = recipe.but(eps=0.01)  # The default is zero in fp16, and PyTorch divides by it.
+    if dtype == torch.bfloat16 and recipe.name == "Adam" and "weight_decay" in recipe.options:
+        # Where the decay cancels a gradient, rounding alone would decide the sign of a full step.
+        recipe = recipe.but(eps=0.01)
     verify_training(target, recipe, lambda run: run.train(run.optimizer()), dtype)
 
 

@@ -119,7 +119,7 @@ def data_loader_workers(target: Target) -> None:
         batch_size=None,
         num_workers=2,
         timeout=120,
-        multiprocessing_context="fork" if target.device_type == "cpu" else "spawn",
+        multiprocessing_context="fork" if target.backend == "cpu" else "spawn",
     )
     for results, out in zip(loader, expected, strict=True):
         # A worker has one thread, which may sum in another order.

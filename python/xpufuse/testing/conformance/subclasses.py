@@ -30,7 +30,7 @@ class Boxed(Tensor):
         return box
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(Boxed, unboxed, (args, kwargs or {}))
         return tree_map_only(Tensor, cls.wrap, func(*args, **kwargs))
 
