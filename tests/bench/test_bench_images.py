@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from sklearn.datasets import load_digits
 
 import xpufuse
@@ -43,6 +43,26 @@ def test_a_mixed_folder_is_read_correctly(folder, channels):
     for paths, level in zip(classes.values(), (200, 40), strict=True):
         expected = torch.full((5, channels, 6, 6), level, dtype=torch.uint8)
         torch.testing.assert_close(load_images(paths, 6, channels), expected, rtol=0, atol=1)
+
+
+@pytest.mark.parametrize("name", ["deep.png", "deep.tif", "deep.pgm"])
+def test_sixteen_bit_grey_keeps_its_level(name):
+    Image.new("I;16", (5, 5), 100 * 257).save(name)
+    assert load_images([Path(name)], 4, 3).unique().tolist() == [100]
+
+
+def test_floating_point_pixels_are_refused(bench, folder):
+    Image.new("F", (5, 5), 0.5).save(folder / "clair été" / "float.tif")
+    assert "float.tif: 32-bit pixels" in bench(f"{MLP} --data '{folder}'").error_line
+
+
+def test_a_photo_is_turned_upright():
+    upright, exif = Image.linear_gradient("L"), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    upright.save("upright.jpg")
+    upright.rotate(90).save("sideways.jpg", exif=exif)
+    first, second = load_images([Path("upright.jpg"), Path("sideways.jpg")], 8, 1)
+    torch.testing.assert_close(first, second, rtol=0, atol=2)
 
 
 @pytest.mark.parametrize(("workload", "images"), [(MLP, 8), (DIFFUSION, 11)], ids=["mlp", "unet"])

@@ -73,12 +73,23 @@ def load_images(paths: list[Path], size: int, channels: int) -> Tensor:
     for index, path in enumerate(paths):
         try:
             with Image.open(path) as image:
-                square = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (size, size))
+                square = ImageOps.fit(_as_bytes(image, channels), (size, size))
         # Pillow's decoders report a damaged file with any of these.
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise BenchError(f"cannot read the image {path}: {one_line(error)}") from None
         pixels[index] = np.atleast_3d(np.asarray(square)).transpose(2, 0, 1)
     return torch.from_numpy(pixels)
+
+
+def _as_bytes(image: Image.Image, channels: int) -> Image.Image:
+    """Upright, with eight bits a channel."""
+    ImageOps.exif_transpose(image, in_place=True)
+    # Pillow would clip these at 255. It opens a 16-bit PGM as "I".
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise ValueError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
+    return image.convert("L" if channels == 1 else "RGB")
 
 
 class Shuffler:
