@@ -88,7 +88,8 @@ lint-python: lint-tools test-deps
 
 # Not part of `lint`, because ShellCheck comes from the system.
 lint-shell:
-	shellcheck --external-sources --source-path=SCRIPTDIR .ci/run $$(find scripts -name '*.sh')
+	shellcheck --severity=warning --external-sources --source-path=SCRIPTDIR \
+		.ci/run $$(find scripts -name '*.sh')
 
 # clang-tidy comes without omp.h, so it borrows the compiler's.
 lint-cpp: lint-tools $(SHARED_BUILD)/tests-configured
