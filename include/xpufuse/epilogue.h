@@ -27,7 +27,7 @@ struct EpilogueGrad {
   Tensor grad_out{};
   Activation activation = Activation::none;
   Tensor pre_activation{};  // Needed with an activation.
-  Tensor grad_bias{};       // Optional output.
+  Tensor grad_bias{};       // Optional output, in the dtype of grad_out or float32.
 };
 
 Plan plan_epilogue(const Stream& stream, DType dtype, std::int64_t elements);

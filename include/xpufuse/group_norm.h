@@ -1,5 +1,6 @@
 // out = activation(normalize(x) · weight + bias + shift) + residual.
 // x is [N, C, ...], contiguous or channels-last, and tensors of its shape share its layout.
+// out, its gradient and residual each have x's dtype or float32.
 #pragma once
 
 #include "xpufuse/epilogue.h"

@@ -15,6 +15,7 @@ struct LinearProblem {
 
 Plan plan_linear(const Stream& stream, const LinearProblem& problem);
 
+// Both throw std::invalid_argument for a problem whose plan has no kernel.
 void linear_forward(const Stream& stream, const Tensor& x, const Tensor& weight,
                     const Epilogue& epilogue, const Tensor& out);
 

@@ -28,18 +28,29 @@ Struct from(const Fields& fields) {
   return std::apply([](const auto&... each) { return Struct{each...}; }, fields);
 }
 
-std::vector<Parameter> parameters_from(const std::vector<ParameterFields>& fields) {
+// `counters` is empty, or has each parameter's step_on_device.
+std::vector<Parameter> parameters_from(const std::vector<ParameterFields>& fields,
+                                       const std::vector<Tensor>& counters) {
   std::vector<Parameter> parameters;
   parameters.reserve(fields.size());
   for (const auto& each : fields) parameters.push_back(from<Parameter>(each));
+  for (std::size_t index = 0; index < counters.size(); ++index) {
+    parameters.at(index).step_on_device = counters[index];
+  }
   return parameters;
 }
 
 std::pair<const char*, const char*> fields_of(Plan plan) { return {plan.kernel, plan.objection}; }
 
+template <class Kernel, class... Names>
+void bind_kernel(nb::module_& module, const char* name, Kernel kernel, const Names&... names) {
+  module.def(name, kernel, names..., nb::call_guard<nb::gil_scoped_release>());
+}
+
 template <class Kernel>
-void bind_kernel(nb::module_& module, const char* name, Kernel kernel) {
-  module.def(name, kernel, nb::call_guard<nb::gil_scoped_release>());
+void bind_step(nb::module_& module, const char* name, Kernel kernel) {
+  bind_kernel(module, name, kernel, nb::arg("stream"), nb::arg("parameters"), nb::arg("options"),
+              nb::arg("counters") = nb::tuple());
 }
 
 void bind_epilogue(nb::module_& module) {
@@ -117,17 +128,18 @@ void bind_group_norm(nb::module_& module) {
 }
 
 void bind_optimizers(nb::module_& module) {
-  bind_kernel(module, "sgd_step",
-              [](const Stream& stream, const std::vector<ParameterFields>& parameters,
-                 const std::tuple<double, double, double, double, bool, bool>& options) {
-                sgd_step(stream, parameters_from(parameters), from<SgdOptions>(options));
-              });
-  bind_kernel(
-      module, "adam_step",
-      [](const Stream& stream, const std::vector<ParameterFields>& parameters,
-         const std::tuple<double, double, double, double, double, bool, bool, bool>& options) {
-        adam_step(stream, parameters_from(parameters), from<AdamOptions>(options));
-      });
+  bind_step(module, "sgd_step",
+            [](const Stream& stream, const std::vector<ParameterFields>& parameters,
+               const std::tuple<double, double, double, double, bool, bool>& options,
+               const std::vector<Tensor>& counters) {
+              sgd_step(stream, parameters_from(parameters, counters), from<SgdOptions>(options));
+            });
+  bind_step(module, "adam_step",
+            [](const Stream& stream, const std::vector<ParameterFields>& parameters,
+               const std::tuple<double, double, double, double, double, bool, bool, bool>& options,
+               const std::vector<Tensor>& counters) {
+              adam_step(stream, parameters_from(parameters, counters), from<AdamOptions>(options));
+            });
 }
 
 }  // namespace

@@ -127,7 +127,8 @@ void Checks::epilogue(const EpilogueGrad& grad) const {
   if (grad.activation != Activation::none) given("pre_activation", grad.pre_activation);
   alike("pre_activation", grad.pre_activation, grad.grad_out);
   contiguous("grad_bias", grad.grad_bias, {grad.grad_out.shape[1]});
-  dtype("grad_bias", grad.grad_bias, grad.grad_out.dtype);
+  if (grad.grad_bias.dtype != DType::float32)
+    dtype("grad_bias", grad.grad_bias, grad.grad_out.dtype);
 }
 
 }  // namespace xpufuse

@@ -10,6 +10,12 @@ void check_affine(const Checks& check, const GroupNormAffine& affine, const Tens
   check.contiguous("shift", affine.shift, {x.shape[0], x.shape[1]});
 }
 
+// Like x, except that it may be float32 where x is not.
+void check_wide(const Checks& check, std::string_view name, const Tensor& tensor, Tensor x) {
+  if (tensor.dtype == DType::float32) x.dtype = DType::float32;
+  check.alike(name, tensor, x);
+}
+
 void check_norm(const Checks& check, const GroupNorm& norm) {
   check.rank("x", norm.x, 2, Tensor::kMaxRank);
   check.dense("x", norm.x);
@@ -37,9 +43,9 @@ void group_norm_forward(const Stream& stream, const GroupNorm& norm, float eps,
                         const Tensor& residual, const Tensor& out) {
   const Checks check("group_norm", stream);
   check_norm(check, norm);
-  check.alike("residual", residual, norm.x);
+  check_wide(check, "residual", residual, norm.x);
   check.given("out", out);
-  check.alike("out", out, norm.x);
+  check_wide(check, "out", out, norm.x);
   stream.backend->group_norm_forward(stream, norm, eps, residual, out);
 }
 
@@ -48,7 +54,7 @@ void group_norm_backward(const Stream& stream, const GroupNorm& norm, const Tens
   const Checks check("group_norm_backward", stream);
   check_norm(check, norm);
   check.given("grad_out", grad_out);
-  check.alike("grad_out", grad_out, norm.x);
+  check_wide(check, "grad_out", grad_out, norm.x);
   check.alike("grad_x", grad_x, norm.x);
   check_affine(check, grad_affine, norm.x);
   stream.backend->group_norm_backward(stream, norm, grad_out, grad_x, grad_affine);

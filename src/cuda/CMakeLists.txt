@@ -12,8 +12,7 @@ function(xpufuse_add_cuda_objects name architectures)
     CUDA_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(${name} PRIVATE XPUFUSE_GPU_PLATFORM="cuda/platform.h")
-  # Division to within two units in the last place: the exact one would bound 16-bit passes.
-  target_compile_options(${name} PRIVATE --expt-relaxed-constexpr --prec-div=false)
+  target_compile_options(${name} PRIVATE --expt-relaxed-constexpr)
 endfunction()
 
 set(architectures ${XPUFUSE_CUDA_ARCHITECTURES} 90a-real)

@@ -1,8 +1,8 @@
-#include "cuda/boxes.h"
-
 #include <array>
 #include <stdexcept>
 #include <string>
+
+#include "cuda/boxes.h"
 
 namespace xpufuse::cuda {
 namespace {

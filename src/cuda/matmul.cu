@@ -1,6 +1,5 @@
-#include "cuda/matmul.h"
-
 #include "core/workspace.h"
+#include "cuda/matmul.h"
 #include "cuda/matmul_kernel.h"
 
 namespace xpufuse::cuda {
@@ -35,7 +34,7 @@ struct Finish {
       std::array value{sums[each].total()};
       if (output.bias != nullptr) value[0] += output.bias[column];
       if (output.pre_activation != nullptr) output.pre_activation[offset] = value[0];
-      gpu::activate(output.activation, value);
+      activate(output.activation, value);
       if (output.residual != nullptr) value[0] += output.residual[offset];
       output.out[offset] = value[0];
     }

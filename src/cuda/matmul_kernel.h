@@ -113,8 +113,8 @@ XPUFUSE_DEVICE RawValues load_raw(SharedAddress boxes, Place place) {
   for (int each = 0; each < 2; ++each) {
     const unsigned line = (kSumsLines ? 2 * place.pair : place.row) + each;
     const unsigned index = kSumsLines ? place.row : 2 * place.pair;
-    const SharedAddress first =
-        boxes + (index / kChunk * kBoxBytes + line * 128 + ((index % kChunk * 4) ^ (line % 8 * 16)));
+    const SharedAddress first = boxes + (index / kChunk * kBoxBytes + line * 128 +
+                                         ((index % kChunk * 4) ^ (line % 8 * 16)));
 #pragma unroll
     for (int eighth = 0; eighth < kBlock / 8; ++eighth) {
       if constexpr (kSumsLines) {
@@ -157,7 +157,7 @@ struct SplitBlock {
 #pragma unroll
       for (int eighth = 0; eighth < kBlock / 8; ++eighth) {
         const SplitPair parts =
-            split_pair(values[row][2 * eighth], values[row][2 * eighth + 1], scale.scale());
+            split_pair<false>(values[row][2 * eighth], values[row][2 * eighth + 1], scale.scale());
         high[eighth / 2][eighth % 2 * 2 + row] = parts.high;
         low[eighth / 2][eighth % 2 * 2 + row] = parts.low;
       }
@@ -188,14 +188,10 @@ struct SplitBlock {
 };
 
 XPUFUSE_DEVICE void await_turn(int half) {
-#ifndef NO_TURNS
   asm volatile("bar.sync %0, %1;" ::"r"(1 + half), "n"(2 * kWarpgroup) : "memory");
-#endif
 }
 XPUFUSE_DEVICE void pass_turn(int half) {
-#ifndef NO_TURNS
   asm volatile("bar.arrive %0, %1;" ::"r"(2 - half), "n"(2 * kWarpgroup) : "memory");
-#endif
 }
 
 template <Order kOrder, int kColumns>
@@ -208,29 +204,13 @@ XPUFUSE_DEVICE void consume(const Matmul& matmul, Ring<kColumns> ring, int half)
     const Task task = matmul.task(index);
     std::array<float, kColumns / 2> sums{};
     std::array<float, kColumns / 2> products{};
-#ifdef AHEAD
-    ring.filled().wait(ring.parity);
-    RawValues raw = load_raw<kOrder == Order::split_by_raw>(ring.box(2 * half), place);
-#endif
     for (int block = task.first_block; block < task.end_block; ++block, ring.advance()) {
-#ifdef AHEAD
-      const SplitBlock parts(raw);
-#else
       ring.filled().wait(ring.parity);
       const SplitBlock parts(load_raw<kOrder == Order::split_by_raw>(ring.box(2 * half), place));
-#endif
 
       await_turn(half);
       parts.start_products(products, ring.split());
       pass_turn(half);
-#ifdef AHEAD
-      if (block + 1 < task.end_block) {
-        Ring<kColumns> next = ring;
-        next.advance();
-        next.filled().wait(next.parity);
-        raw = load_raw<kOrder == Order::split_by_raw>(next.box(2 * half), place);
-      }
-#endif
       await_products();
       pin(products);
 
@@ -247,10 +227,9 @@ XPUFUSE_DEVICE void consume(const Matmul& matmul, Ring<kColumns> ring, int half)
       __syncwarp();
       if (thread % 32 == 0) ring.emptied().arrive();
     }
-    write_tile<kOrder != Order::raw_by_split>(
-        matmul.output, task.slice * matmul.slice_stride,
-        task.raw_tile * kTileRows + half * kBlock + place.row,
-        task.split_tile * kColumns + 2 * place.pair, sums);
+    write_tile<kOrder != Order::raw_by_split>(matmul.output, task.slice * matmul.slice_stride,
+                                              task.raw_tile * kTileRows + half * kBlock + place.row,
+                                              task.split_tile * kColumns + 2 * place.pair, sums);
   }
   if (half == 0) await_turn(half);
 }

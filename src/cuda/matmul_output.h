@@ -1,8 +1,8 @@
 // What the product kernel does with a finished tile, which is still in registers.
 #pragma once
 
+#include "cuda/activate.h"
 #include "cuda/view.h"
-#include "gpu/activate.h"
 
 namespace xpufuse::cuda {
 
@@ -52,7 +52,7 @@ XPUFUSE_DEVICE void write_tile(const Output& output, Index slice_offset, int raw
 
   if (output.bias != nullptr) add(output.bias, true);
   if (output.pre_activation != nullptr) store(output.pre_activation);
-  gpu::activate(output.activation, sums);
+  activate(output.activation, sums);
   if (output.residual != nullptr) add(output.residual, false);
   store(output.out);
 }

@@ -8,12 +8,18 @@
 
 #include "cuda/runtime.h"
 
+#ifndef RES
+#define RES 2
+#define LOADS 4
+#endif
 #define XPUFUSE_DEVICE __device__ __forceinline__
 
 namespace xpufuse::gpu {
 
 inline constexpr int kGroupSize = 256;
-inline constexpr int kLoadsInFlight = 4;
+inline constexpr int kLoadsInFlight = LOADS;
+// On one multiprocessor, which leaves each thread 64 registers.
+inline constexpr int kResidentGroups = RES;
 inline constexpr std::size_t kMostKernelBytes = 4096;
 
 class WorkGroup {
@@ -56,7 +62,8 @@ XPUFUSE_DEVICE void await_earlier_kernels() {
 }
 
 template <class Kernel>
-__global__ void __launch_bounds__(kGroupSize) run_groups(const __grid_constant__ Kernel kernel) {
+__global__ void __launch_bounds__(kGroupSize, kResidentGroups)
+    run_groups(const __grid_constant__ Kernel kernel) {
   __shared__ float4 local[Kernel::kLocalFloats / 4 + 1];
   await_earlier_kernels();
   kernel(WorkGroup(&local[0].x));
@@ -69,7 +76,7 @@ void launch(const Stream& stream, std::int64_t groups, const Kernel& kernel) {
 }
 
 inline int resident_groups(const Stream& stream) {
-  return cuda::device_of(stream).multiprocessors * 8;
+  return cuda::device_of(stream).multiprocessors * kResidentGroups;
 }
 
 }  // namespace xpufuse::gpu

@@ -1,7 +1,6 @@
-#include "cuda/prepare.h"
-
+#include "cuda/activate.h"
 #include "cuda/matmul_tiling.h"
-#include "gpu/activate.h"
+#include "cuda/prepare.h"
 #include "gpu/column_sums.h"
 
 namespace xpufuse::cuda {
@@ -39,8 +38,8 @@ XPUFUSE_DEVICE void write_split(const SplitMatrix& out, const Patch& patch, int 
     const int row = first_row + each;
     if (row >= out.rows) continue;
     const auto scale = BlockScale::of(largest);
-    const SplitPair first = split_pair(a, b, scale.scale());
-    const SplitPair second = split_pair(c, d, scale.scale());
+    const SplitPair first = split_pair<true>(a, b, scale.scale());
+    const SplitPair second = split_pair<true>(c, d, scale.scale());
     char* high = out.high_part(block, row, 4 * across);
     *reinterpret_cast<uint2*>(high) = {first.high, second.high};
     *reinterpret_cast<uint2*>(high + SplitMatrix::kLowOffset) = {first.low, second.low};
@@ -69,7 +68,7 @@ struct PrepareTile {
 
     Patch patch = read(source.data, row, column);
     if (activation != Activation::none) {
-      gpu::activate_backward(activation, read(pre_activation, row, column), patch);
+      activate_backward(activation, read(pre_activation, row, column), patch);
     }
     if (aligned.data != nullptr) write_aligned(patch, row, column);
     if (split.parts != nullptr) write_split(split, patch, tile.y, row, across);
@@ -197,17 +196,19 @@ Prepared prepare(const Stream& stream, const View& source, Forms forms, const Ep
 
   const auto* pre_activation = static_cast<const float*>(grad.pre_activation.data);
   const auto run = [&]<bool kVectors>() {
-    gpu::launch(stream, row_tiles * column_tiles,
-                PrepareTile<kVectors>{source, pre_activation, grad.activation, Divisor(column_tiles),
-                                      copy, result.split, result.transposed, sums});
+    gpu::launch(
+        stream, row_tiles * column_tiles,
+        PrepareTile<kVectors>{source, pre_activation, grad.activation, Divisor(column_tiles), copy,
+                              result.split, result.transposed, sums});
   };
   if (readable && columns % 4 == 0 && View::is_aligned(pre_activation, 4)) {
     run.operator()<true>();
   } else {
     run.operator()<false>();
   }
-  gpu::sum_columns(stream, columns,
-                   {gpu::ColumnSum{sums, 1, row_tiles, columns, gpu::Elements::of(grad.grad_bias)}});
+  gpu::sum_columns(
+      stream, columns,
+      {gpu::ColumnSum{sums, 1, row_tiles, columns, gpu::Elements::of(grad.grad_bias)}});
   return result;
 }
 

@@ -1,5 +1,5 @@
-// An fp32 value as two fp16 parts: value · scale = high + low. Each block of kBlock values along the
-// summed dimension has its own scale, a power of two that takes its largest to [2^14, 2^15).
+// An fp32 value as two fp16 parts: value · scale = high + low. Each block of kBlock values along
+// the summed dimension has its own scale, a power of two that takes its largest to [2^14, 2^15).
 #pragma once
 
 #include "gpu/device.h"
@@ -28,16 +28,27 @@ struct SplitPair {
   std::uint32_t high, low;
 };
 
+// Tensor cores truncate, which shrinks a block's sum by 1e-7 of itself on centred data and by 2e-7
+// on positive data. Stretching one operand by their middle halves the error. A value that fp16
+// holds exactly is left alone, so that products of small integers stay exact.
+inline constexpr float kStretch = 1.45e-7F;
+
+template <bool kStretched>
 XPUFUSE_DEVICE SplitPair split_pair(float first, float second, float scale) {
   const __half2 high = __floats2half2_rn(first * scale, second * scale);
+  const auto rest = [scale](float value, float rounded) {
+    const float difference = value * scale - rounded;
+    return kStretched && difference != 0 ? difference + kStretch * rounded : difference;
+  };
   const __half2 low =
-      __floats2half2_rn(first * scale - __low2float(high), second * scale - __high2float(high));
-  return {reinterpret_cast<const std::uint32_t&>(high), reinterpret_cast<const std::uint32_t&>(low)};
+      __floats2half2_rn(rest(first, __low2float(high)), rest(second, __high2float(high)));
+  return {reinterpret_cast<const std::uint32_t&>(high),
+          reinterpret_cast<const std::uint32_t&>(low)};
 }
 
 // A split matrix in memory, already as wgmma wants it in shared memory, so that one linear copy
-// fetches a tile. For each block, every eight rows are 1024 bytes of high parts and then 1024 of low
-// ones, in the 128-byte swizzle.
+// fetches a tile. For each block, every eight rows are 1024 bytes of high parts and then 1024 of
+// low ones, in the 128-byte swizzle.
 struct SplitMatrix {
   static constexpr int kRowBytes = 2 * kBlock * sizeof(__half);
   static constexpr int kLowOffset = 8 * kRowBytes / 2;

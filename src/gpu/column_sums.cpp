@@ -9,6 +9,14 @@ namespace {
 constexpr int kColumns = 8;
 constexpr int kRows = kGroupSize / kColumns;
 
+// Field by field, since a choice between addresses would move the arguments to private memory.
+XPUFUSE_DEVICE ColumnSum either(bool first, ColumnSum a, ColumnSum b) {
+  const auto pick = [first](auto of_a, auto of_b) { return first ? of_a : of_b; };
+  return {pick(a.terms, b.terms), pick(a.batches, b.batches), pick(a.rows, b.rows),
+          pick(a.row_stride, b.row_stride),
+          Elements{pick(a.out.data, b.out.data), pick(a.out.dtype, b.out.dtype)}};
+}
+
 struct SumColumns {
   static constexpr int kLocalFloats = kGroupSize;
   std::array<ColumnSum, 3> sums;
@@ -18,11 +26,12 @@ struct SumColumns {
     Index batch = group.id() / column_blocks;
     const Index column = (group.id() - batch * column_blocks) * kColumns + group.item() % kColumns;
     ColumnSum sum = sums[0];
+    bool passed = true;
 #pragma unroll
     for (int next = 1; next < 3; ++next) {
-      if (batch < sum.batches) break;
-      batch -= sum.batches;
-      sum = sums[next];
+      passed = passed && batch >= sum.batches;
+      batch -= passed ? sum.batches : 0;
+      sum = either(passed, sums[next], sum);
     }
 
     LongSum share;

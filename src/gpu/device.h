@@ -3,7 +3,7 @@
 //
 //   XPUFUSE_DEVICE    marks a function that kernels call
 //   kGroupSize        work-items in a work-group
-//   kLoadsInFlight    how many loads of a tensor a work-item issues before it uses the first
+//   kLoadsInFlight    how many 8-byte loads of a tensor a work-item issues ahead; 1 for none
 //   kMostKernelBytes  the largest kernel object
 //   WorkGroup         id(), item(), barrier(), local(), lane(), lanes(), sub_group(),
 //                     sub_group_sum(); a sub-group has a power of two lanes, from 8 to 64

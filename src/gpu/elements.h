@@ -18,12 +18,19 @@ XPUFUSE_DEVICE std::uint16_t narrow(float value, DType dtype) {
   return dtype == DType::float16 ? to_float16(value) : to_bfloat16(value);
 }
 
-// A dense tensor, which may be absent, whose dtype is known only at run time.
+// Four elements of any size: more would not fit the registers of an Intel GPU.
+inline constexpr int kVectorWidth = 4;
+
+// A dense tensor, which may be absent.
 struct Elements {
   void* data = nullptr;
   DType dtype = DType::float32;
 
   static Elements of(const Tensor& tensor) { return {tensor.data, tensor.dtype}; }
+
+  [[nodiscard]] bool is_vector_aligned() const {
+    return reinterpret_cast<std::uintptr_t>(data) % (kVectorWidth * size_of(dtype)) == 0;
+  }
 
   [[nodiscard]] XPUFUSE_DEVICE float get(Index index) const {
     if (dtype == DType::float32) return static_cast<const float*>(data)[index];
@@ -44,79 +51,82 @@ struct Elements {
 // An Access loads first and converts later, so that several loads can be in flight.
 struct ScalarAccess {
   static constexpr int kWidth = 1;
+  static constexpr int kLoads = 1;
   using Values = std::array<float, kWidth>;
   using Loaded = float;
-  DType dtype;
 
-  [[nodiscard]] XPUFUSE_DEVICE Loaded load(void* data, Index index) const {
-    return Elements{data, dtype}.get(index);
-  }
-  [[nodiscard]] static XPUFUSE_DEVICE Values convert(Loaded loaded) { return {loaded}; }
-  XPUFUSE_DEVICE void store(void* data, Index index, const Values& values) const {
-    Elements{data, dtype}.set(index, values[0]);
+  static XPUFUSE_DEVICE Loaded load(Elements from, Index index) { return from.get(index); }
+  static XPUFUSE_DEVICE Values convert(Elements /*from*/, Loaded loaded) { return {loaded}; }
+  static XPUFUSE_DEVICE void store(Elements to, Index index, const Values& values) {
+    to.set(index, values[0]);
   }
 };
 
-// Four elements of any size: more would not fit the registers of an Intel GPU.
-inline constexpr int kVectorWidth = 4;
+// For tensors of any mixture of dtypes.
+struct AnyDType {
+  static constexpr int kWords = kVectorWidth;
+  static XPUFUSE_DEVICE DType of(Elements tensor) { return tensor.dtype; }
+};
 
+// A pass over 16-bit tensors alone has no instructions to spare for asking.
 template <DType kDType>
+struct OnlyDType {
+  static constexpr int kWords = kVectorWidth / 2;
+  static XPUFUSE_DEVICE DType of(Elements /*tensor*/) { return kDType; }
+};
+
+template <class DTypes>
 struct VectorAccess {
   static constexpr int kWidth = kVectorWidth;
-  static constexpr int kWords = kWidth * size_of(kDType) / 4;
+  static constexpr int kLoads = kLoadsInFlight == 1 ? 1 : kLoadsInFlight * 2 / DTypes::kWords;
   using Values = std::array<float, kWidth>;
-  struct alignas(4 * kWords) Loaded {
-    std::array<std::uint32_t, kWords> words;
+  using Loaded = std::array<std::uint32_t, kWidth>;
+  struct alignas(16) Wide {
+    Loaded words;
+  };
+  struct alignas(8) Narrow {
+    std::uint32_t first, second;
   };
 
-  [[nodiscard]] static XPUFUSE_DEVICE Loaded* at(void* data, Index index) {
-    return reinterpret_cast<Loaded*>(static_cast<char*>(data) + index * size_of(kDType));
-  }
-  [[nodiscard]] static XPUFUSE_DEVICE Loaded load(void* data, Index index) {
-    return *at(data, index);
-  }
-  [[nodiscard]] static XPUFUSE_DEVICE Values convert(const Loaded& loaded) {
-    Values values{};
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      if constexpr (kDType == DType::float32) {
-        values[i] = __builtin_bit_cast(float, loaded.words[i]);
-      } else {
-        values[i] = widen(static_cast<std::uint16_t>(loaded.words[i / 2] >> (i % 2 * 16)), kDType);
-      }
+  static XPUFUSE_DEVICE Loaded load(Elements from, Index index) {
+    if (DTypes::of(from) == DType::float32) {
+      const Wide wide = *reinterpret_cast<const Wide*>(static_cast<float*>(from.data) + index);
+      return wide.words;
     }
-    return values;
+    const Narrow pairs =
+        *reinterpret_cast<const Narrow*>(static_cast<std::uint16_t*>(from.data) + index);
+    return {pairs.first, pairs.second};
   }
-  static XPUFUSE_DEVICE void store(void* data, Index index, const Values& values) {
-    Loaded stored{};
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      if constexpr (kDType == DType::float32) {
-        stored.words[i] = __builtin_bit_cast(std::uint32_t, values[i]);
-      } else {
-        const std::uint32_t second = narrow(values[2 * i + 1], kDType);
-        stored.words[i] = narrow(values[2 * i], kDType) | second << 16U;
-      }
+
+  static XPUFUSE_DEVICE Values convert(Elements from, const Loaded& loaded) {
+    if (DTypes::of(from) == DType::float32) return __builtin_bit_cast(Values, loaded);
+    if (DTypes::of(from) == DType::float16) return unpack(loaded, DType::float16);
+    return unpack(loaded, DType::bfloat16);
+  }
+
+  static XPUFUSE_DEVICE void store(Elements to, Index index, const Values& values) {
+    if (DTypes::of(to) == DType::float32) {
+      *reinterpret_cast<Wide*>(static_cast<float*>(to.data) + index) =
+          __builtin_bit_cast(Wide, values);
+    } else {
+      *reinterpret_cast<Narrow*>(static_cast<std::uint16_t*>(to.data) + index) =
+          DTypes::of(to) == DType::float16 ? pack(values, DType::float16)
+                                           : pack(values, DType::bfloat16);
     }
-    *at(data, index) = stored;
+  }
+
+ private:
+  static XPUFUSE_DEVICE Values unpack(const Loaded& pairs, DType dtype) {
+    const auto half = [dtype](std::uint32_t bits) {
+      return widen(static_cast<std::uint16_t>(bits), dtype);
+    };
+    return {half(pairs[0]), half(pairs[0] >> 16U), half(pairs[1]), half(pairs[1] >> 16U)};
+  }
+
+  static XPUFUSE_DEVICE Narrow pack(const Values& values, DType dtype) {
+    const auto half = [dtype](float value) -> std::uint32_t { return narrow(value, dtype); };
+    return {half(values[0]) | half(values[1]) << 16U, half(values[2]) | half(values[3]) << 16U};
   }
 };
-
-inline bool is_vector_aligned(const void* data, DType dtype) {
-  return reinterpret_cast<std::uintptr_t>(data) % (kVectorWidth * size_of(dtype)) == 0;
-}
-
-template <class Function>
-void with_access(DType dtype, bool vectors, const Function& function) {
-  if (!vectors) {
-    function(ScalarAccess{dtype});
-  } else if (dtype == DType::float32) {
-    function(VectorAccess<DType::float32>{});
-  } else if (dtype == DType::bfloat16) {
-    function(VectorAccess<DType::bfloat16>{});
-  } else {
-    function(VectorAccess<DType::float16>{});
-  }
-}
 
 }  // namespace xpufuse::gpu

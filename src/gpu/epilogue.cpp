@@ -1,4 +1,3 @@
-#include "gpu/activate.h"
 #include "gpu/channel_walk.h"
 #include "gpu/column_sums.h"
 #include "gpu/operators.h"
@@ -10,27 +9,26 @@ struct EpilogueForward {
   static constexpr int kInputs = 2;  // z, residual
   static constexpr int kSums = 0;
   using Channel = float;
-  std::array<void*, kInputs> inputs;
+  std::array<Elements, kInputs> inputs;
   Elements bias;
   Activation activation;
-  void* pre_activation;
-  void* out;
+  Elements pre_activation;
+  Elements out;
 
   [[nodiscard]] XPUFUSE_DEVICE Channel channel(Index /*sample*/, Index index) const {
     return bias.get_or(index, 0);
   }
 
-  template <class Access, class Channels, class Inputs, class Sums>
-  XPUFUSE_DEVICE void step(const Access& access, Index offset, const Channels& biases,
-                           Inputs& values, Sums& /*sums*/) const {
+  template <class Access, class Activate, class Channels, class Inputs, class Sums>
+  XPUFUSE_DEVICE void step(Index offset, const Channels& biases, Inputs& values,
+                           Sums& /*sums*/) const {
     auto& [z, residual] = values;
 #pragma unroll
     for (int i = 0; i < Access::kWidth; ++i) z[i] += biases[i];
-    if (pre_activation != nullptr) access.store(pre_activation, offset, z);
-    activate(activation, z);
+    if (pre_activation.data != nullptr) Access::store(pre_activation, offset, z);
 #pragma unroll
-    for (int i = 0; i < Access::kWidth; ++i) z[i] += residual[i];
-    access.store(out, offset, z);
+    for (int i = 0; i < Access::kWidth; ++i) z[i] = Activate::value(z[i]) + residual[i];
+    Access::store(out, offset, z);
   }
 };
 
@@ -38,22 +36,24 @@ struct EpilogueBackward {
   static constexpr int kInputs = 2;  // grad_out, pre_activation
   static constexpr int kSums = 1;
   struct Channel {};
-  std::array<void*, kInputs> inputs;
+  std::array<Elements, kInputs> inputs;
   Activation activation;
-  void* grad_z;
+  Elements grad_z;
 
   [[nodiscard]] static XPUFUSE_DEVICE Channel channel(Index /*sample*/, Index /*index*/) {
     return {};
   }
 
-  template <class Access, class Channels, class Inputs, class Sums>
-  XPUFUSE_DEVICE void step(const Access& access, Index offset, const Channels& /*channels*/,
-                           Inputs& values, Sums& sums) const {
+  template <class Access, class Activate, class Channels, class Inputs, class Sums>
+  XPUFUSE_DEVICE void step(Index offset, const Channels& /*channels*/, Inputs& values,
+                           Sums& sums) const {
     auto& [grad, pre_activation] = values;
-    activate_backward(activation, pre_activation, grad);
-    if (grad_z != nullptr) access.store(grad_z, offset, grad);
 #pragma unroll
-    for (int i = 0; i < Access::kWidth; ++i) sums[i][0] += grad[i];
+    for (int i = 0; i < Access::kWidth; ++i) {
+      grad[i] = Activate::backward(pre_activation[i], grad[i]);
+      sums[i][0] += grad[i];
+    }
+    if (grad_z.data != nullptr) Access::store(grad_z, offset, grad);
   }
 
   static XPUFUSE_DEVICE void finish(Index /*sample*/, Index /*index*/,
@@ -64,11 +64,11 @@ struct EpilogueBackward {
 
 void Operators::epilogue_forward(const Stream& stream, const Tensor& z, const Epilogue& epilogue,
                                  const Tensor& out) {
-  const EpilogueForward body{{z.data, epilogue.residual.data},
+  const EpilogueForward body{{Elements::of(z), Elements::of(epilogue.residual)},
                              Elements::of(epilogue.bias),
                              epilogue.activation,
-                             epilogue.pre_activation.data,
-                             out.data};
+                             Elements::of(epilogue.pre_activation),
+                             Elements::of(out)};
   walk_channels(stream, ChannelLayout::of(z).samples_merged(), body,
                 {body.pre_activation, body.out});
 }
@@ -76,9 +76,12 @@ void Operators::epilogue_forward(const Stream& stream, const Tensor& z, const Ep
 void Operators::epilogue_backward(const Stream& stream, const EpilogueGrad& grad,
                                   const Tensor& grad_z) {
   const auto layout = ChannelLayout::of(grad.grad_out).samples_merged();
-  void* pre_activation = grad.activation == Activation::none ? nullptr : grad.pre_activation.data;
-  const EpilogueBackward body{{grad.grad_out.data, pre_activation}, grad.activation, grad_z.data};
-  const RunSums sums = walk_channels(stream, layout, body, {grad_z.data}, bool(grad.grad_bias));
+  const Tensor pre_activation =
+      grad.activation == Activation::none ? Tensor{} : grad.pre_activation;
+  const EpilogueBackward body{{Elements::of(grad.grad_out), Elements::of(pre_activation)},
+                              grad.activation,
+                              Elements::of(grad_z)};
+  const RunSums sums = walk_channels(stream, layout, body, {body.grad_z}, bool(grad.grad_bias));
   sum_columns(stream, layout.channels,
               {ColumnSum{sums.memory.data(), 1, layout.samples * sums.strands.runs, layout.channels,
                          Elements::of(grad.grad_bias)}});

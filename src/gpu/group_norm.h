@@ -37,7 +37,8 @@ struct Normalizer {
         group_channels(channels / groups) {}
 
   [[nodiscard]] XPUFUSE_DEVICE Index group_of(Index sample, Index channel) const {
-    return sample * groups + channel / group_channels;
+    return sample * groups +
+           static_cast<std::uint32_t>(channel) / static_cast<std::uint32_t>(group_channels);
   }
 
   [[nodiscard]] XPUFUSE_DEVICE ChannelMap map(Index sample, Index channel) const {

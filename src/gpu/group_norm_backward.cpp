@@ -1,6 +1,5 @@
 // With g the gradient before the activation, n the normalised x, and means taken over a group:
 // grad_x = rstd · (weight · g - mean(weight · g) - n · mean(weight · g · n)).
-#include "gpu/activate.h"
 #include "gpu/column_sums.h"
 #include "gpu/group_norm.h"
 #include "gpu/operators.h"
@@ -8,21 +7,12 @@
 namespace xpufuse::gpu {
 namespace {
 
-template <class Maps, class Values>
-XPUFUSE_DEVICE void undo_activation(Activation activation, const Maps& maps, const Values& x,
-                                    Values& grad) {
-  Values pre_activation{};
-#pragma unroll
-  for (std::size_t i = 0; i < pre_activation.size(); ++i) pre_activation[i] = maps[i](x[i]);
-  activate_backward(activation, pre_activation, grad);
-}
-
 // Sums g and g · n.
 struct SumGradients {
   static constexpr int kInputs = 2;  // x, grad_out
   static constexpr int kSums = 2;
   using Channel = ChannelMap;
-  std::array<void*, kInputs> inputs;
+  std::array<Elements, kInputs> inputs;
   Normalizer normalizer;
   Activation activation;
 
@@ -30,13 +20,13 @@ struct SumGradients {
     return normalizer.map(sample, index);
   }
 
-  template <class Access, class Channels, class Inputs, class Sums>
-  XPUFUSE_DEVICE void step(const Access& /*access*/, Index /*offset*/, const Channels& maps,
-                           Inputs& values, Sums& sums) const {
+  template <class Access, class Activate, class Channels, class Inputs, class Sums>
+  XPUFUSE_DEVICE void step(Index /*offset*/, const Channels& maps, Inputs& values,
+                           Sums& sums) const {
     auto& [x, grad] = values;
-    undo_activation(activation, maps, x, grad);
 #pragma unroll
     for (int i = 0; i < Access::kWidth; ++i) {
+      grad[i] = Activate::backward(maps[i](x[i]), grad[i]);
       sums[i][0] += grad[i];
       sums[i][1] += grad[i] * (x[i] - maps[i].mean);
     }
@@ -80,27 +70,27 @@ struct InputGradient {
   static constexpr int kInputs = 2;  // x, grad_out
   static constexpr int kSums = 0;
   struct Channel : ChannelMap, GroupTerms {};
-  std::array<void*, kInputs> inputs;
+  std::array<Elements, kInputs> inputs;
   Normalizer normalizer;
   Activation activation;
   const GroupTerms* terms;
-  void* grad_x;
+  Elements grad_x;
 
   [[nodiscard]] XPUFUSE_DEVICE Channel channel(Index sample, Index index) const {
     return {normalizer.map(sample, index), terms[normalizer.group_of(sample, index)]};
   }
 
-  template <class Access, class Channels, class Inputs, class Sums>
-  XPUFUSE_DEVICE void step(const Access& access, Index offset, const Channels& channels,
-                           Inputs& values, Sums& /*sums*/) const {
+  template <class Access, class Activate, class Channels, class Inputs, class Sums>
+  XPUFUSE_DEVICE void step(Index offset, const Channels& channels, Inputs& values,
+                           Sums& /*sums*/) const {
     auto& [x, grad] = values;
-    undo_activation(activation, channels, x, grad);
 #pragma unroll
     for (int i = 0; i < Access::kWidth; ++i) {
       const Channel& each = channels[i];
+      grad[i] = Activate::backward(each(x[i]), grad[i]);
       grad[i] = each.scale * grad[i] + (each.slope * (x[i] - each.mean) + each.intercept);
     }
-    access.store(grad_x, offset, grad);
+    Access::store(grad_x, offset, grad);
   }
 };
 
@@ -111,7 +101,7 @@ void Operators::group_norm_backward(const Stream& stream, const GroupNorm& norm,
                                     const GroupNormAffine& grad_affine) {
   const auto layout = ChannelLayout::of(norm.x);
   const Normalizer normalizer(norm);
-  const std::array inputs{norm.x.data, grad_out.data};
+  const std::array inputs{Elements::of(norm.x), Elements::of(grad_out)};
   const RunSums sums =
       walk_channels(stream, layout, SumGradients{inputs, normalizer, norm.activation}, {});
 
@@ -119,9 +109,10 @@ void Operators::group_norm_backward(const Stream& stream, const GroupNorm& norm,
     const Index groups = layout.samples * normalizer.groups;
     const Workspace<GroupTerms> terms(stream, groups);
     launch(stream, groups, FinishTerms{{sums, normalizer}, normalizer, terms.data()});
-    walk_channels(stream, layout,
-                  InputGradient{inputs, normalizer, norm.activation, terms.data(), grad_x.data},
-                  {grad_x.data});
+    walk_channels(
+        stream, layout,
+        InputGradient{inputs, normalizer, norm.activation, terms.data(), Elements::of(grad_x)},
+        {Elements::of(grad_x)});
   }
 
   const float* plain = sums.memory.data();

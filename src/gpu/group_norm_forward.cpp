@@ -1,4 +1,5 @@
-#include "gpu/activate.h"
+#include <limits>
+
 #include "gpu/group_norm.h"
 #include "gpu/operators.h"
 
@@ -27,16 +28,16 @@ struct SumDeviations {
   static constexpr int kInputs = 1;
   static constexpr int kSums = 2;
   using Channel = float;
-  std::array<void*, kInputs> inputs;
+  std::array<Elements, kInputs> inputs;
   Pivots pivots;
 
   [[nodiscard]] XPUFUSE_DEVICE Channel channel(Index sample, Index index) const {
     return pivots.of(sample, index);
   }
 
-  template <class Access, class Channels, class Inputs, class Sums>
-  XPUFUSE_DEVICE void step(const Access& /*access*/, Index /*offset*/, const Channels& pivot,
-                           Inputs& values, Sums& sums) const {
+  template <class Access, class Activate, class Channels, class Inputs, class Sums>
+  XPUFUSE_DEVICE void step(Index /*offset*/, const Channels& pivot, Inputs& values,
+                           Sums& sums) const {
 #pragma unroll
     for (int i = 0; i < Access::kWidth; ++i) {
       const float deviation = values[0][i] - pivot[i];
@@ -90,25 +91,22 @@ struct Normalize {
   static constexpr int kInputs = 2;  // x, residual
   static constexpr int kSums = 0;
   using Channel = ChannelMap;
-  std::array<void*, kInputs> inputs;
+  std::array<Elements, kInputs> inputs;
   Normalizer normalizer;
   Activation activation;
-  void* out;
+  Elements out;
 
   [[nodiscard]] XPUFUSE_DEVICE Channel channel(Index sample, Index index) const {
     return normalizer.map(sample, index);
   }
 
-  template <class Access, class Channels, class Inputs, class Sums>
-  XPUFUSE_DEVICE void step(const Access& access, Index offset, const Channels& maps, Inputs& values,
+  template <class Access, class Activate, class Channels, class Inputs, class Sums>
+  XPUFUSE_DEVICE void step(Index offset, const Channels& maps, Inputs& values,
                            Sums& /*sums*/) const {
     auto& [x, residual] = values;
 #pragma unroll
-    for (int i = 0; i < Access::kWidth; ++i) x[i] = maps[i](x[i]);
-    activate(activation, x);
-#pragma unroll
-    for (int i = 0; i < Access::kWidth; ++i) x[i] += residual[i];
-    access.store(out, offset, x);
+    for (int i = 0; i < Access::kWidth; ++i) x[i] = Activate::value(maps[i](x[i])) + residual[i];
+    Access::store(out, offset, x);
   }
 };
 
@@ -116,6 +114,7 @@ struct Normalize {
 
 Plan Operators::plan_group_norm(const Stream& /*stream*/, const Tensor& x,
                                 Activation /*activation*/) {
+  if (x.shape[1] > std::numeric_limits<int>::max()) return {nullptr, "x has 2^31 channels or more"};
   const bool few = ChannelLayout::of(x).positions < 16;
   return {"fused", few ? "each channel has too few positions to repay its tables" : nullptr};
 }
@@ -125,12 +124,16 @@ void Operators::group_norm_forward(const Stream& stream, const GroupNorm& norm, 
   const auto layout = ChannelLayout::of(norm.x);
   const Normalizer normalizer(norm);
   const Pivots pivots{Elements::of(norm.x), layout};
-  const RunSums sums = walk_channels(stream, layout, SumDeviations{{norm.x.data}, pivots}, {});
+  const RunSums sums =
+      walk_channels(stream, layout, SumDeviations{{Elements::of(norm.x)}, pivots}, {});
   launch(stream, layout.samples * normalizer.groups,
          FinishStats{{sums, normalizer}, pivots, eps, normalizer.stats});
   walk_channels(stream, layout,
-                Normalize{{norm.x.data, residual.data}, normalizer, norm.activation, out.data},
-                {out.data});
+                Normalize{{Elements::of(norm.x), Elements::of(residual)},
+                          normalizer,
+                          norm.activation,
+                          Elements::of(out)},
+                {Elements::of(out)});
 }
 
 }  // namespace xpufuse::gpu

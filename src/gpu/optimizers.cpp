@@ -40,7 +40,6 @@ struct Step {
   static constexpr int kLocalFloats = 0;
   static constexpr int kEntries = (kMostKernelBytes - 128) / sizeof(Entry);
   Rule rule;
-  Access access;
   DType dtype;
   int states;
   std::array<Entry, kEntries> entries;
@@ -65,36 +64,38 @@ struct Step {
     const Index tail = end - end % Access::kWidth;
     for (Index index = begin + Index{group.item()} * Access::kWidth; index < tail;
          index += Index{kGroupSize} * Access::kWidth) {
-      update(own, access, entry, index);
+      update<Access>(own, entry, index);
     }
     if (Access::kWidth > 1 && tail + group.item() < end) {
-      update(own, ScalarAccess{dtype}, entry, tail + group.item());
+      update<ScalarAccess>(own, entry, tail + group.item());
     }
   }
 
   template <class By>
-  XPUFUSE_DEVICE void update(const Rule& own, const By& by, const Entry& entry, Index index) const {
-    const auto loaded_value = by.load(entry.value, index);
-    const auto loaded_grad = by.load(entry.grad, index);
+  XPUFUSE_DEVICE void update(const Rule& own, const Entry& entry, Index index) const {
+    const auto loaded_value = By::load({entry.value, dtype}, index);
+    const auto loaded_grad = By::load({entry.grad, dtype}, index);
     std::array<typename By::Loaded, 3> loaded_state{};
 #pragma unroll
     for (int which = 0; which < Rule::kMostStates; ++which) {
-      if (which < states) loaded_state[which] = by.load(entry.state[which], index);
+      if (which < states) loaded_state[which] = By::load({entry.state[which], dtype}, index);
     }
 
-    auto value = by.convert(loaded_value);
-    const auto grad = by.convert(loaded_grad);
-    std::array state{by.convert(loaded_state[0]), by.convert(loaded_state[1]),
-                     by.convert(loaded_state[2])};
+    const auto convert = [this](const auto& loaded) {
+      return By::convert({nullptr, dtype}, loaded);
+    };
+    auto value = convert(loaded_value);
+    const auto grad = convert(loaded_grad);
+    std::array state{convert(loaded_state[0]), convert(loaded_state[1]), convert(loaded_state[2])};
 #pragma unroll
     for (int i = 0; i < By::kWidth; ++i) {
       value[i] = own.update(value[i], grad[i], StateInRegisters<typename By::Values>{state, i});
     }
 
-    by.store(entry.value, index, value);
+    By::store({entry.value, dtype}, index, value);
 #pragma unroll
     for (int which = 0; which < Rule::kMostStates; ++which) {
-      if (which < states) by.store(entry.state[which], index, state[which]);
+      if (which < states) By::store({entry.state[which], dtype}, index, state[which]);
     }
   }
 };
@@ -122,8 +123,9 @@ void step_all(const Stream& stream, std::span<const Parameter> parameters, const
   for (const auto& [value, grad, state, step, step_on_device] : parameters) {
     const std::array addresses{value.data, grad.data, state[0].data, state[1].data, state[2].data};
     const DType dtype = value.dtype;
-    const bool vectors = std::all_of(addresses.begin(), addresses.end(),
-                                     [&](void* data) { return is_vector_aligned(data, dtype); });
+    const bool vectors = std::all_of(addresses.begin(), addresses.end(), [&](void* data) {
+      return Elements{data, dtype}.is_vector_aligned();
+    });
     kinds[{step, dtype, vectors}].push_back({0,
                                              value.numel(),
                                              value.data,
@@ -134,9 +136,12 @@ void step_all(const Stream& stream, std::span<const Parameter> parameters, const
   for (const auto& kind : kinds) {
     const Rule rule(options, std::get<Index>(kind.first));
     const DType dtype = std::get<DType>(kind.first);
-    with_access(dtype, std::get<bool>(kind.first), [&]<class Access>(Access access) {
-      launch_in_batches(stream, Step<Rule, Access>{rule, access, dtype, states, {}}, kind.second);
-    });
+    if (std::get<bool>(kind.first)) {
+      launch_in_batches(stream, Step<Rule, VectorAccess<AnyDType>>{rule, dtype, states, {}},
+                        kind.second);
+    } else {
+      launch_in_batches(stream, Step<Rule, ScalarAccess>{rule, dtype, states, {}}, kind.second);
+    }
   }
 }
 

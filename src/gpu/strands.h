@@ -22,6 +22,8 @@ struct Strand {
 // work-group takes a run of `columns` vectors of channels. Otherwise it takes kPlanarRuns runs of
 // one channel each.
 struct Strands {
+  static constexpr int kMostSteps = 16;
+  static constexpr int kMostColumns = 64;
   static constexpr int kPlanarRuns = 4;
   static constexpr int kPlanarItems = kGroupSize / kPlanarRuns;
 
@@ -30,12 +32,13 @@ struct Strands {
   int columns = 0, rows = 0;
   Index column_blocks = 0, run_length = 0, runs = 0, groups = 0;
 
-  Strands(const ChannelLayout& layout, int width, int resident, int most_steps)
-      : layout(layout), width(width) {
+  Strands(const ChannelLayout& layout, int width, int resident) : layout(layout), width(width) {
     const Index vectors = layout.samples * layout.channels * layout.positions / width;
-    const Index steps = std::clamp<Index>(vectors / (Index{kGroupSize} * resident), 4, most_steps);
+    // Long strands repay looking up their channels, so long as they still fill the device.
+    const Index steps =
+        std::clamp<Index>(ceil_div(vectors, Index{kGroupSize} * resident), 4, kMostSteps);
     if (layout.channels_last) {
-      columns = static_cast<int>(even_block(layout.channels / width, 64, 1));
+      columns = static_cast<int>(even_block(layout.channels / width, kMostColumns, 1));
       rows = kGroupSize / columns;
       column_blocks = ceil_div(layout.channels / width, columns);
     }

@@ -19,7 +19,7 @@ struct Distribution {
 template <class F>
 XPUFUSE_INLINE Distribution<F> logistic(F x) {
   const F e = Number<F>::decay(-Number<F>::abs(x));
-  const F larger = 1.0F / (1.0F + e);
+  const F larger = reciprocal(1.0F + e);
   const F smaller = e * larger;
   return {x < 0.0F ? smaller : larger, smaller * larger};
 }
@@ -29,7 +29,7 @@ XPUFUSE_INLINE Distribution<F> logistic(F x) {
 template <class F>
 XPUFUSE_INLINE Distribution<F> normal(F x) {
   const F e = Number<F>::decay(-0.5F * x * x);
-  const F t = 1.0F / (1.0F + 0.28125F * Number<F>::abs(x));
+  const F t = reciprocal(1.0F + 0.28125F * Number<F>::abs(x));
   const F tail =
       e * t *
       polynomial(t, 0.112181061F, 0.11258473F, 0.100583609F, 0.0954665856F, 0.0442590398F,

@@ -21,12 +21,24 @@ struct Number {
   static XPUFUSE_INLINE F decay(F x) {
 #ifdef __CUDA_ARCH__
     // Its error grows with |x|, where the result vanishes. exp() would bound 16-bit passes.
-    return __expf(x);
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504F));
+    return x;
 #else
     return std::exp(x);
 #endif
   }
 };
+
+// Only for x >= 1 or NaN.
+template <class F>
+XPUFUSE_INLINE F reciprocal(F x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1.0F / x;
+#endif
+}
 
 template <class F>
 XPUFUSE_INLINE F splat(float value) {

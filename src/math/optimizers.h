@@ -43,13 +43,15 @@ struct SgdRule {
 
 struct AdamRule {
   static constexpr int kMostStates = 3;
-  float step_size, mean_rate, beta2, square_rate, root_correction, eps, l2_decay, shrink, sign;
+  float step_size, beta1, mean_rate, beta2, square_rate, root_correction, eps, l2_decay, shrink,
+      sign;
   float lr, log_beta1, log_beta2;
   bool amsgrad;
 
   AdamRule() = default;
   AdamRule(const AdamOptions& options, std::int64_t step)
       : step_size(static_cast<float>(options.lr / (1 - std::pow(options.beta1, step)))),
+        beta1(static_cast<float>(options.beta1)),
         mean_rate(static_cast<float>(1 - options.beta1)),
         beta2(static_cast<float>(options.beta2)),
         square_rate(static_cast<float>(1 - options.beta2)),
@@ -77,8 +79,7 @@ struct AdamRule {
     grad *= sign;
     if (l2_decay != 0) grad += l2_decay * value;
 
-    F mean = state.load(0);
-    mean += mean_rate * (grad - mean);
+    const F mean = beta1 * state.load(0) + mean_rate * grad;
     state.store(0, mean);
 
     F square = beta2 * state.load(1) + square_rate * grad * grad;

@@ -6,7 +6,7 @@
 #include "gpu/device.h"
 #include "math/activations.h"
 
-namespace xpufuse::gpu {
+namespace xpufuse::cuda {
 
 template <std::size_t kCount>
 XPUFUSE_DEVICE void activate(Activation activation, std::array<float, kCount>& values) {
@@ -27,4 +27,4 @@ XPUFUSE_DEVICE void activate_backward(Activation activation,
   });
 }
 
-}  // namespace xpufuse::gpu
+}  // namespace xpufuse::cuda
