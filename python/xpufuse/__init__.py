@@ -4,7 +4,7 @@ from xpufuse import functional, optim, testing
 from xpufuse.backends import BackendInfo, backend_info, empty_cache, measure_fma_peak
 from xpufuse.errors import ArgumentError, FallbackWarning
 from xpufuse.recording import Call, record
-from xpufuse.switches import check_finite, force_kernels
+from xpufuse.switches import check_finite, force_kernels, split_fp32
 
 __version__ = "0.1.0"
 
@@ -21,5 +21,6 @@ __all__ = [
     "measure_fma_peak",
     "optim",
     "record",
+    "split_fp32",
     "testing",
 ]

@@ -1,5 +1,6 @@
 """Settings for the whole process. Each applies when called, and a `with` block undoes it."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 class Switches:
     check_finite: bool = False
     force_kernels: bool = False
+    split_fp32: bool = os.environ.get("XPUFUSE_SPLIT_FP32") != "0"
 
 
 switches = Switches()
@@ -24,6 +26,11 @@ def check_finite(enabled: bool = True) -> ExitStack:
 def force_kernels(enabled: bool = True) -> ExitStack:
     """Makes kernels take even the problems that they would decline as faster in PyTorch."""
     return _set("force_kernels", enabled)
+
+
+def split_fp32(enabled: bool = True) -> ExitStack:
+    """On Hopper GPUs, makes fp32 products from split fp16 ones. Off, they are PyTorch's own."""
+    return _set("split_fp32", enabled)
 
 
 def _set(name: str, enabled: bool) -> ExitStack:

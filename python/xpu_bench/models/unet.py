@@ -1,6 +1,7 @@
 """A three-level U-Net that is told the timestep."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +41,9 @@ class FusedResidualBlock(ResidualBlock):
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
         skip = x if self.skip is None else _conv(self.skip, x)
         shift = _linear(self.time2, _linear(self.time1, time, activation="silu"))
-        x = _norm_silu(self.norm1, _conv(self.conv1, x), shift=shift)
+        x = _conv(self.conv1, x)
+        # Only a convolution reads this one, and autocast would round it for that anyway.
+        x = _norm_silu(self.norm1, x, shift=shift, out_dtype=x.dtype)
         return _norm_silu(self.norm2, _conv(self.conv2, x), residual=skip)
 
 
@@ -67,7 +70,7 @@ class UNetTiny(nn.Module):
         return noise
 
     def _blocks(self, x: Tensor, timesteps: Tensor) -> Tensor:
-        time = embed_timesteps(timesteps, self.time_features)
+        time = embed_timesteps(timesteps, self.time_features).to(self.stem.weight.dtype)
         full = self.down1(x, time)
         half = self.down2(functional.avg_pool2d(full, 2), time)
         x = self.middle(self.down3(functional.avg_pool2d(half, 2), time), time)
@@ -97,7 +100,7 @@ def _conv(layer: nn.Conv2d, x: Tensor, activation: str | None = None) -> Tensor:
     return fused.conv2d(x, layer.weight, layer.bias, padding=padding, activation=activation)
 
 
-def _norm_silu(layer: nn.GroupNorm, x: Tensor, **extras: Tensor) -> Tensor:
+def _norm_silu(layer: nn.GroupNorm, x: Tensor, **extras: Any) -> Tensor:
     return fused.group_norm(
         x, layer.num_groups, layer.weight, layer.bias, layer.eps, activation="silu", **extras
     )

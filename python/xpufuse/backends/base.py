@@ -7,6 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# The kernel that would run, if any, and why it cannot or should not.
+Plan = tuple[str | None, str | None]
+
+
+class ForNow(str):
+    """An objection that follows from a setting, and so must not be remembered."""
+
 
 class Backend(ABC):
     name: str
@@ -24,6 +31,10 @@ class Backend(ABC):
     @abstractmethod
     def empty_cache(self) -> None:
         """Returns the memory that is kept for reuse."""
+
+    def review(self, operator: str, plan: Plan) -> Plan:
+        """A native plan, amended for the settings that only Python knows."""
+        return plan
 
     def empty(self, like: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
         """A dense tensor with the dtype and device of `like`."""

@@ -1,12 +1,17 @@
 """The NVIDIA back end, on PyTorch's current stream."""
 
 import importlib
+from typing import Any
 
 import torch
 
+from xpufuse.backends.base import ForNow, Plan
 from xpufuse.backends.gpu import GpuBackend
+from xpufuse.switches import switches
 
 OLDEST_CAPABILITY = (7, 5)
+SPLIT_OFF = ForNow("split_fp32 is off")
+TF32_FASTER = ForNow("TF32 is allowed, and faster")
 
 
 class CudaBackend(GpuBackend):
@@ -30,3 +35,20 @@ class CudaBackend(GpuBackend):
 
     def make_stream(self, device_index: int, queue: int, allocator: object) -> object:
         return self.kernels.make_stream(device_index, queue, allocator)
+
+    def review(self, operator: str, plan: Plan) -> Plan:
+        kernel, objection = plan
+        if kernel != "split":
+            return plan
+        if not switches.split_fp32:
+            return None, SPLIT_OFF
+        return kernel, objection or (TF32_FASTER if _allows_tf32(operator) else None)
+
+
+def _allows_tf32(operator: str) -> bool:
+    cudnn: Any = torch.backends.cudnn
+    cublas: Any = torch.backends.cuda.matmul
+    # From torch 2.9 on, reading the older flag is an error once the newer one has been set.
+    if hasattr(cudnn, "conv"):
+        return bool((cudnn.conv if operator == "conv2d" else cublas).fp32_precision == "tf32")
+    return bool((cudnn if operator == "conv2d" else cublas).allow_tf32)

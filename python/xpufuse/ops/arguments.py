@@ -1,6 +1,6 @@
 """Checks and conversions that every operator's arguments go through."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def check_matches(
     tensor: Tensor | None,
     x: Tensor,
     shape: Sequence[int] | None = None,
-    dtypes: Sequence[torch.dtype] | None = None,
+    dtypes: Collection[torch.dtype] | None = None,
 ) -> None:
     """Requires x's device, x's dtype or one of `dtypes`, and `shape` if there is one."""
     if tensor is None:

@@ -8,13 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xpufuse.backends import Backend
+from xpufuse.backends.base import Plan
+from xpufuse.backends.cuda import TF32_FASTER
 from xpufuse.errors import ArgumentError
 from xpufuse.ops import arguments, memo
 from xpufuse.ops.activations import activate
 from xpufuse.ops.conv2d_shapes import checked_geometry, out_shape
 from xpufuse.ops.dispatch import Dispatcher
 from xpufuse.ops.layout import dense, dense_or_none, prefers_channels_last
-from xpufuse.ops.operator import Gradients, Implementation, Plan
+from xpufuse.ops.operator import Gradients, Implementation
 from xpufuse.ops.product import Product, VendorThenEpilogue
 
 
@@ -144,6 +146,36 @@ class Fused(Implementation[Conv2dArgs]):
         return grads
 
 
+class VendorConvolution(VendorThenEpilogue[Conv2dArgs]):
+    """Where TF32 is allowed, cuDNN wins two of the passes, and the split product the third."""
+
+    def plan(self, backend: Backend, args: Conv2dArgs) -> Plan:
+        if self._splits_weight_grad(backend, args):
+            return "tf32+split", None
+        return super().plan(backend, args)
+
+    def backward(
+        self,
+        backend: Backend,
+        args: Conv2dArgs,
+        saved: Tensor | None,
+        grad: Tensor,
+        needs: Sequence[bool],
+    ) -> Gradients:
+        if not (needs[1] and self._splits_weight_grad(backend, args)):
+            return super().backward(backend, args, saved, grad, needs)
+        grads = FUSED.backward(backend, args, saved, grad, (False, *needs[1:]))
+        if needs[0]:
+            grads[0] = super().backward(backend, args, saved, grad, (True, False, False))[0]
+        return grads
+
+    def _splits_weight_grad(self, backend: Backend, args: Conv2dArgs) -> bool:
+        # With fewer channels than this, most of each tile would be padding.
+        if not (args.x.is_cuda and args.x_channels_last) or min(args.weight.shape[:2]) < 32:
+            return False
+        return backend.review(self.operator.name, FUSED.plan(backend, args))[1] is TF32_FASTER
+
+
 class Conv2d(Product[Conv2dArgs]):
     name = "conv2d"
     arguments = Conv2dArgs
@@ -158,7 +190,7 @@ class Conv2d(Product[Conv2dArgs]):
     )
 
     def __init__(self) -> None:
-        self.implementations = (Fused(), VendorThenEpilogue(self))
+        self.implementations = (FUSED, VendorConvolution(self))
 
     def out_shape(self, args: Conv2dArgs) -> Sequence[int]:
         return out_shape(args.x.shape, args.weight.shape, args.stride, args.padding, args.dilation)
@@ -166,6 +198,10 @@ class Conv2d(Product[Conv2dArgs]):
     def layouts(self, args: Conv2dArgs) -> tuple[bool, bool, bool]:
         x, weight = args.x_channels_last, args.weight_channels_last
         return x or weight, x, weight
+
+    def vendor_fuses_bias(self, args: Conv2dArgs) -> bool:
+        # Depthwise convolutions do not go to cuDNN.
+        return not args.x.is_cuda or args.groups > 1
 
     def by_channel(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -197,5 +233,6 @@ class Conv2d(Product[Conv2dArgs]):
         ]
 
 
+FUSED = Fused()
 CONV2D = Conv2d()
 _call = Dispatcher(CONV2D)

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from xpufuse import recording
 from xpufuse.backends import LOADERS
+from xpufuse.backends.base import ForNow
 from xpufuse.ops.arguments import check_addable
 from xpufuse.ops.derivative import Derivative
 from xpufuse.ops.eligibility import is_lazy, is_observed, why_not_plain, why_transformed
-from xpufuse.ops.finite import RETIRED
 from xpufuse.ops.memo import remember_declined
 from xpufuse.ops.operator import A, Operator
 from xpufuse.ops.registration import register_backward, register_forward
@@ -35,15 +35,23 @@ class Dispatcher(Generic[A]):
         self.apply: Callable[..., Tensor] = function.apply
 
     def __call__(
-        self, args: A, shape: Sequence[int], objection: str | None = None, key: Hashable = None
+        self,
+        args: A,
+        shape: Sequence[int],
+        objection: str | None = None,
+        key: Hashable = None,
+        uncast: Callable[[A], Sequence[object]] | None = None,
     ) -> Tensor:
         """`shape` is the output's, and `objection` a reason why only the reference will do.
 
-        If every kernel declines the problem, that is remembered under its `key`.
+        If every kernel declines the problem, that is remembered under its `key`. For an eager call,
+        `uncast` gives other tensors to receive the gradients, then the arguments that suit them.
         """
         x, residual = args.x, args.residual
         if residual is not None and (
-            residual.shape != shape or residual.dtype != x.dtype or residual.device != x.device
+            residual.shape != shape
+            or residual.dtype not in (x.dtype, self.operator.out_dtype(args))
+            or residual.device != x.device
         ):
             # PyTorch does the broadcasting and the type promotion.
             check_addable(self.operator.name, "residual", residual, x, shape)
@@ -61,12 +69,14 @@ class Dispatcher(Generic[A]):
 
         choice = self.operator.choose(args)
         if choice.implementation is None:
-            if key and RETIRED not in choice.declined.values():
+            if key and ForNow not in map(type, choice.declined.values()):
                 remember_declined(key)
             choice.announce(self.operator.name)
             return self.operator.reference(args)
         if not _any_requires_grad(tensors):
             return self.operator.forward(choice, args, False)[0]
+        if uncast is not None:
+            return self.apply(*uncast(args), choice)
         return self.apply(*tensors, args, choice)
 
     def run_reference(self, args: A, reason: str) -> Tensor:

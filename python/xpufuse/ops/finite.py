@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from xpufuse.backends import Backend
+from xpufuse.backends.base import ForNow
 from xpufuse.errors import FallbackWarning
 
-RETIRED = "it produced non-finite values earlier"
+RETIRED = ForNow("it produced non-finite values earlier")
 
 
 def is_finite(tensor: Tensor | None) -> bool:

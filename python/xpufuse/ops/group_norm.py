@@ -1,20 +1,21 @@
 """activation(group_norm(x) · weight + bias + shift) + residual"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from xpufuse.backends import Backend
+from xpufuse.backends.base import Plan
 from xpufuse.errors import ArgumentError
 from xpufuse.ops import arguments, memo
 from xpufuse.ops.activations import ACTIVATIONS, activate
 from xpufuse.ops.dispatch import Dispatcher
-from xpufuse.ops.eligibility import MOST_DIMENSIONS
+from xpufuse.ops.eligibility import KERNEL_DTYPES, MOST_DIMENSIONS
 from xpufuse.ops.layout import dense, dense_or_none, empty_like, is_dense, prefers_channels_last
-from xpufuse.ops.operator import Gradients, Implementation, Operator, Plan
+from xpufuse.ops.operator import Gradients, Implementation, Operator
 
 # For each sample and group: the mean as a sum of two floats, and 1 / sqrt(variance + eps).
 STATS = 3
@@ -30,15 +31,17 @@ def group_norm(
     shift: Tensor | None = None,
     activation: str | None = None,
     residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """activation(group_norm(x) · weight + bias + shift) + residual.
 
-    x is [N, C, ...], weight and bias are [C], and shift is [N, C].
+    x is [N, C, ...], weight and bias are [C], and shift is [N, C]. With `out_dtype`, which is
+    x's dtype or float32, all of it is computed in fp32 and rounded once.
     """
     name = arguments.activation_name("group_norm", activation)
     shift_shape = None if shift is None else shift.shape
     key = memo.problem_key(x, residual, "group_norm", x.stride(), num_groups, shift_shape, name)
-    if key and key in memo.declined:
+    if key and out_dtype is None and key in memo.declined:
         try:
             return _reference(x, weight, bias, shift, residual, num_groups, eps, name)
         except RuntimeError:
@@ -50,13 +53,19 @@ def group_norm(
             f"group_norm: x is {list(shape)} but must be [N, C, ...], with C a multiple of "
             f"num_groups ({num_groups})"
         )
+    if out_dtype not in (None, x.dtype, torch.float32):
+        raise ArgumentError(
+            f"group_norm: out_dtype is {out_dtype} but must be float32 or x's {x.dtype}"
+        )
     # Autocast runs norms in fp32 on GPUs, and leaves them alone on the CPU.
-    if not x.is_cpu and arguments.autocast_dtype(x):
-        x = arguments.autocast(x, torch.float32)
-        weight = arguments.autocast_or_none(weight, torch.float32)
-        bias = arguments.autocast_or_none(bias, torch.float32)
+    if not x.is_cpu and x.dtype in KERNEL_DTYPES and arguments.autocast_dtype(x):
+        out_dtype = out_dtype or torch.float32
 
-    dtypes = (x.dtype, torch.float32) if x.element_size() == 2 else None
+    dtypes: Collection[torch.dtype] = (x.dtype,)
+    if out_dtype is not None and x.dtype in KERNEL_DTYPES:
+        dtypes = KERNEL_DTYPES
+    elif x.element_size() == 2:
+        dtypes = (x.dtype, torch.float32)
     arguments.check_matches("group_norm", "weight", weight, x, (shape[1],), dtypes)
     arguments.check_matches("group_norm", "bias", bias, x, (shape[1],), dtypes)
     objection = "x has more than five dimensions" if len(shape) > MOST_DIMENSIONS else None
@@ -64,10 +73,10 @@ def group_norm(
         arguments.check_matches(
             "group_norm", "shift", shift, x, (shape[0], shape[1]), (shift.dtype,)
         )
-        if shift.dtype != x.dtype and torch.promote_types(x.dtype, shift.dtype) != x.dtype:
+        if out_dtype is None and torch.promote_types(x.dtype, shift.dtype) != x.dtype:
             objection = "shift promotes the output's dtype"
     args = GroupNormArgs(
-        x, weight, bias, shift, residual, num_groups, eps, prefers_channels_last(x), name
+        x, weight, bias, shift, residual, num_groups, eps, prefers_channels_last(x), name, out_dtype
     )
     return _call(args, shape, objection, key)
 
@@ -82,6 +91,19 @@ class GroupNormArgs(NamedTuple):
     eps: float
     channels_last: bool
     activation: str
+    out_dtype: torch.dtype | None
+
+    def widened(self) -> "GroupNormArgs":
+        """The arguments on which PyTorch computes."""
+        if self.out_dtype is None:
+            return self
+        x = arguments.autocast(self.x, torch.float32)
+        weight = arguments.autocast_or_none(self.weight, torch.float32)
+        bias = arguments.autocast_or_none(self.bias, torch.float32)
+        return self._replace(x=x, weight=weight, bias=bias)
+
+    def rounded(self, out: Tensor) -> Tensor:
+        return out if self.out_dtype is None else out.to(self.out_dtype)
 
     @property
     def affine(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -137,29 +159,42 @@ class GroupNorm(Operator[GroupNormArgs]):
     name = "group_norm"
     arguments = GroupNormArgs
     tensor_schema = ("Tensor x", "Tensor? weight", "Tensor? bias", "Tensor? shift")
-    option_schema = ("SymInt groups", "float eps", "bool channels_last", "str activation")
+    option_schema = (
+        "SymInt groups",
+        "float eps",
+        "bool channels_last",
+        "str activation",
+        "ScalarType? out_dtype",
+    )
     implementations = (Fused(),)
 
+    def out_dtype(self, args: GroupNormArgs) -> torch.dtype:
+        return args.out_dtype or args.x.dtype
+
     def reference(self, args: GroupNormArgs) -> Tensor:
-        return _reference(
-            args.x, *args.affine, args.residual, args.groups, args.eps, args.activation
+        wide = args.widened()
+        return args.rounded(
+            _reference(wide.x, *wide.affine, args.residual, args.groups, args.eps, args.activation)
         )
 
     def reference_forward(
         self, args: GroupNormArgs, training: bool
     ) -> tuple[Tensor, Tensor | None]:
-        z, mean, rstd = _aten_forward(args)
+        z, mean, rstd = _aten_forward(args.widened())
         stats = torch.stack((mean, torch.zeros_like(mean), rstd), -1).float()
-        return dense(activate(z, args.activation, args.residual), args.channels_last), stats
+        return dense(
+            args.rounded(activate(z, args.activation, args.residual)), args.channels_last
+        ), stats
 
     def reference_backward(
         self, args: GroupNormArgs, saved: Tensor | None, grad: Tensor, needs: Sequence[bool]
     ) -> Gradients:
-        z, mean, rstd = _aten_forward(args)
-        grad_z = ACTIVATIONS[args.activation].backward(grad, z).contiguous()
-        weight = _aten_weight(args.weight, args.bias)
+        wide = args.widened()
+        z, mean, rstd = _aten_forward(wide)
+        grad_z = ACTIVATIONS[args.activation].backward(grad.to(z.dtype), z).contiguous()
+        weight = _aten_weight(wide.weight, wide.bias)
         grads = torch.ops.aten.native_group_norm_backward.default(
-            grad_z, args.x.contiguous(), mean, rstd, weight, *args.sizes(), needs[:3]
+            grad_z, wide.x.contiguous(), mean, rstd, weight, *args.sizes(), needs[:3]
         )
         grad_shift = grad_z.view(args.sizes()[:3]).sum(2) if needs[3] else None
         return [
@@ -174,7 +209,7 @@ class GroupNorm(Operator[GroupNormArgs]):
     ) -> tuple[Tensor, Tensor | None]:
         x = args.x
         stats = x.new_empty((x.shape[0], args.groups, STATS), dtype=torch.float32)
-        return empty_like(backend, x, args.channels_last), stats
+        return empty_like(backend, x, args.channels_last, args.out_dtype), stats
 
     def empty_gradients(
         self, backend: Backend | None, args: GroupNormArgs, needs: Sequence[bool]

@@ -65,5 +65,11 @@ def empty(
     return backend.empty(like, shape, strides)
 
 
-def empty_like(backend: Backend | None, tensor: Tensor, channels_last: bool = False) -> Tensor:
-    return empty(backend, tensor, tensor.shape, channels_last)
+def empty_like(
+    backend: Backend | None,
+    tensor: Tensor,
+    channels_last: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    like = tensor if dtype in (None, tensor.dtype) else tensor.new_empty(0, dtype=dtype)
+    return empty(backend, like, tensor.shape, channels_last)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,14 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xpufuse.backends import Backend
+from xpufuse.backends.base import Plan
 from xpufuse.errors import ArgumentError
 from xpufuse.ops import arguments, memo
 from xpufuse.ops.activations import activate
 from xpufuse.ops.dispatch import Dispatcher
 from xpufuse.ops.eligibility import PLAIN_TYPES
 from xpufuse.ops.layout import empty_like
-from xpufuse.ops.operator import Gradients, Implementation, Plan
+from xpufuse.ops.operator import Gradients, Implementation
 from xpufuse.ops.product import Product, VendorThenEpilogue
+
+# Whether torch.mm can write a 16-bit product in fp32.
+_HAS_WIDE_PRODUCT = "dtype" in torch.ops.aten.mm.overloads()
 
 
 def linear(
@@ -40,7 +45,10 @@ def linear(
     if type(weight) not in PLAIN_TYPES or x.is_nested or len(weight_shape) == 1:
         reason = "x is nested, or weight is a vector or a tensor subclass"
         return _call.run_reference(LinearArgs(x, weight, bias, residual, name), reason)
+    uncast = None
     if dtype := arguments.autocast_dtype(x):
+        if x.is_cuda and _HAS_WIDE_PRODUCT and _are_float32(weight, bias):
+            uncast = partial(_straight_to, weight, bias)
         x, weight = arguments.autocast(x, dtype), arguments.autocast(weight, dtype)
         bias = arguments.autocast_or_none(bias, dtype)
 
@@ -54,7 +62,7 @@ def linear(
     if bias is not None and bias.shape != shape[-1:]:
         arguments.check_addable("linear", "bias", bias, x, shape)
         objection = "bias is not one value for each output feature"
-    return _call(LinearArgs(x, weight, bias, residual, name), shape, objection, key)
+    return _call(LinearArgs(x, weight, bias, residual, name), shape, objection, key, uncast)
 
 
 def _describe_mismatch(x: Sequence[int], weight: Sequence[int]) -> str:
@@ -70,6 +78,16 @@ class LinearArgs(NamedTuple):
     bias: Tensor | None
     residual: Tensor | None
     activation: str
+    float32_parameter_grads: bool = False
+
+
+def _are_float32(weight: Tensor, bias: Tensor | None) -> bool:
+    return weight.dtype == torch.float32 and (bias is None or bias.dtype == torch.float32)
+
+
+def _straight_to(weight: Tensor, bias: Tensor | None, args: LinearArgs) -> Sequence[object]:
+    """The parameters that autocast converted get fp32 gradients, which saves converting back."""
+    return args.x, weight, bias, args.residual, args._replace(float32_parameter_grads=True)
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -123,7 +141,7 @@ class Fused(Implementation[LinearArgs]):
 class Linear(Product[LinearArgs]):
     name = "linear"
     arguments = LinearArgs
-    option_schema = ("str activation",)
+    option_schema = ("str activation", "bool float32_parameter_grads")
 
     def __init__(self) -> None:
         self.implementations = (Fused(), VendorThenEpilogue(self))
@@ -133,6 +151,9 @@ class Linear(Product[LinearArgs]):
 
     def layouts(self, args: LinearArgs) -> tuple[bool, bool, bool]:
         return False, False, False
+
+    def parameter_grad_dtype(self, args: LinearArgs) -> torch.dtype:
+        return torch.float32 if args.float32_parameter_grads else args.x.dtype
 
     def by_channel(self, tensor: Tensor) -> Tensor:
         return _rows(tensor)
@@ -147,7 +168,9 @@ class Linear(Product[LinearArgs]):
         if needs[0]:
             grad_x = empty_like(backend, args.x)
             torch.mm(_rows(grad_z), args.weight, out=_rows(grad_x))
-        if needs[1]:
+        if needs[1] and args.float32_parameter_grads:
+            grad_weight = torch.mm(_rows(grad_z).t(), _rows(args.x), out_dtype=torch.float32)
+        elif needs[1]:
             grad_weight = empty_like(backend, args.weight)
             torch.mm(_rows(grad_z).t(), _rows(args.x), out=grad_weight)
         return [grad_x, grad_weight]

@@ -4,15 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
+import torch
 from torch import Tensor
 
 from xpufuse import recording
 from xpufuse.backends import Backend, backend_for
+from xpufuse.backends.base import Plan
 from xpufuse.ops.finite import RETIRED, is_finite, is_kernel_at_fault, retire
 from xpufuse.switches import switches
 
-# The kernel that would run, if any, and why it cannot or should not.
-Plan = tuple[str | None, str | None]
 # One for each tensor argument but the residual, or None where it is not needed.
 Gradients = list[Tensor | None]
 
@@ -101,6 +101,9 @@ class Operator(ABC, Generic[A]):
         """Whether backward is given the output as `saved`."""
         return False
 
+    def out_dtype(self, args: A) -> torch.dtype:
+        return args.x.dtype
+
     def decline_all(self, reason: str) -> Choice:
         return Choice({each.name: reason for each in self.implementations})
 
@@ -110,12 +113,12 @@ class Operator(ABC, Generic[A]):
             return self.decline_all(backend)
         declined: dict[str, str] = {}
         for implementation in self.implementations:
-            kernel, objection = implementation.plan(backend, args)
+            kernel, objection = backend.review(self.name, implementation.plan(backend, args))
             if backend.retired and (self.name, kernel) in backend.retired:
                 objection = RETIRED
             elif kernel and (objection is None or switches.force_kernels):
                 return Choice(declined, kernel, backend, implementation)
-            declined[implementation.name] = str(objection)
+            declined[implementation.name] = objection or "there is no kernel"
         return Choice(declined)
 
     def forward(self, choice: Choice, args: A, training: bool) -> tuple[Tensor, Tensor | None]:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from xpufuse.backends import Backend
+from xpufuse.backends.base import Plan
 from xpufuse.ops.activations import ACTIVATIONS, activate
 from xpufuse.ops.layout import dense, dense_or_none, empty, empty_like
-from xpufuse.ops.operator import Arguments, Gradients, Implementation, Operator, Plan
+from xpufuse.ops.operator import Arguments, Gradients, Implementation, Operator
 
 
 class ProductArguments(Arguments, Protocol):
@@ -50,6 +51,13 @@ class Product(Operator[P]):
     ) -> Gradients:
         """The vendor's gradients of x and weight."""
 
+    def parameter_grad_dtype(self, args: P) -> torch.dtype:
+        return args.x.dtype
+
+    def vendor_fuses_bias(self, args: P) -> bool:
+        """Whether PyTorch adds the bias inside its product, and not in a pass of its own."""
+        return True
+
     def saves_output(self, args: P) -> bool:
         return args.residual is None and ACTIVATIONS[args.activation].backward_takes_output
 
@@ -72,7 +80,10 @@ class Product(Operator[P]):
             grad = ACTIVATIONS[args.activation].backward(grad, saved)
         grad_z = dense(grad, self.layouts(args)[0])
         channels = self.by_channel(grad_z)
-        grad_bias = channels.sum([0, *range(2, channels.dim())]) if needs[2] else None
+        others = [0, *range(2, channels.dim())]
+        grad_bias = (
+            channels.sum(others, dtype=self.parameter_grad_dtype(args)) if needs[2] else None
+        )
         return [*self.multiply_backward(None, args, grad_z, needs), grad_bias]
 
     def empty_results(
@@ -83,14 +94,17 @@ class Product(Operator[P]):
 
     def empty_gradients(self, backend: Backend | None, args: P, needs: Sequence[bool]) -> Gradients:
         _, x_layout, weight_layout = self.layouts(args)
+        dtype = self.parameter_grad_dtype(args)
         return [
             empty_like(backend, args.x, x_layout) if needs[0] else None,
-            empty_like(backend, args.weight, weight_layout) if needs[1] else None,
+            empty_like(backend, args.weight, weight_layout, dtype) if needs[1] else None,
             self.empty_grad_bias(args, needs),
         ]
 
     def empty_grad_bias(self, args: P, needs: Sequence[bool]) -> Tensor | None:
-        return args.x.new_empty(args.weight.shape[0]) if needs[2] else None
+        if not needs[2]:
+            return None
+        return args.x.new_empty(args.weight.shape[0], dtype=self.parameter_grad_dtype(args))
 
     def epilogue(self, args: P, pre_activation: Tensor | None) -> tuple[object, ...]:
         """The fields of the C++ Epilogue."""
@@ -130,7 +144,8 @@ class VendorThenEpilogue(Implementation[P]):
         kernel, objection = backend.kernels.plan_epilogue(
             backend.stream(args.x), args.x.dtype, elements
         )
-        if args.activation == "none" and args.residual is None:
+        separate_bias = args.bias is not None and not self.operator.vendor_fuses_bias(args)
+        if args.activation == "none" and args.residual is None and not separate_bias:
             objection = "there is nothing to fuse"
         return kernel, objection
 
@@ -138,7 +153,7 @@ class VendorThenEpilogue(Implementation[P]):
         operator = self.operator
         channels_last = operator.layouts(args)[0]
         # A 16-bit product that was rounded before its bias would be less accurate than PyTorch's.
-        if args.x.dtype != torch.float32:
+        if args.x.dtype != torch.float32 and operator.vendor_fuses_bias(args):
             z, args = operator.multiply(args, args.bias), args._replace(bias=None)
         else:
             z = operator.multiply(args, None)

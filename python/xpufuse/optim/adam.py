@@ -51,11 +51,22 @@ class AdamRule(Rule):
     def state_names(self) -> Sequence[str]:
         return _MOMENTS if self.group["amsgrad"] else _MOMENTS[:2]
 
-    def count_steps(self, slots: Sequence[Slot]) -> list[int]:
+    def counters_on_device(self, slots: Sequence[Slot]) -> list[Tensor]:
+        counters = [state["step"] for _, _, state in slots]
+        device = slots[0][0].device
+        if device.type != "cpu" and all(
+            counter.device == device and counter.dtype == torch.float32 for counter in counters
+        ):
+            return counters
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise ArgumentError("adam: a step in a CUDA graph needs capturable=True")
+        return []
+
+    def count_steps(self, slots: Sequence[Slot], on_device: bool) -> list[int]:
         counters = [state["step"] for _, _, state in slots]
         if not counters[0].is_cpu:
             torch._foreach_add_(counters, 1)
-            return [int(count) for count in torch.stack(counters).tolist()]  # One wait for all.
+            return [1 if on_device else int(counter.item()) for counter in counters]
         # A tensor and an alpha spare the CPU's loop from wrapping the number for each counter.
         torch._foreach_add_(counters, torch.ones_like(counters[0]), alpha=1)
         return [int(counter.item()) for counter in counters]

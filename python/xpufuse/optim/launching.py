@@ -16,7 +16,8 @@ STATES = 3
 
 
 def run_kernel(backend: Backend, rule: Rule, slots: Sequence[Slot]) -> None:
-    names, counts = rule.state_names(), rule.count_steps(slots)
+    counters = rule.counters_on_device(slots)
+    names, counts = rule.state_names(), rule.count_steps(slots, bool(counters))
     parameters = [parameter for parameter, _, _ in slots]
     kernel = getattr(backend.kernels, f"{rule.name}_step")
 
@@ -28,7 +29,7 @@ def run_kernel(backend: Backend, rule: Rule, slots: Sequence[Slot]) -> None:
             raise ValueError("the state is on another device")
         states = zip(*columns, *[[None] * len(slots)] * (STATES - len(names)), strict=True)
         fields = list(zip(parameters, grads, states, counts, strict=True))
-        kernel(backend.stream(parameters[0]), fields, rule.options())
+        kernel(backend.stream(parameters[0]), fields, rule.options(), counters)
 
     try:
         launch([grad for _, grad, _ in slots])

@@ -29,8 +29,12 @@ class Rule(ABC):
     def state_names(self) -> Sequence[str]:
         """The state tensors, in the order of the C++ Parameter::state."""
 
+    def counters_on_device(self, slots: Sequence[Slot]) -> list[Tensor]:
+        """The step counters, if the kernel is to read them so that the host need not wait."""
+        return []
+
     @abstractmethod
-    def count_steps(self, slots: Sequence[Slot]) -> list[int]:
+    def count_steps(self, slots: Sequence[Slot], on_device: bool) -> list[int]:
         """Readies the state for the kernel, and returns each slot's step, this one included."""
 
     @abstractmethod

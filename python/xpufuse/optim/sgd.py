@@ -29,7 +29,7 @@ class SgdRule(Rule):
     def state_names(self) -> Sequence[str]:
         return (BUFFER,) if self.group["momentum"] != 0 else ()
 
-    def count_steps(self, slots: Sequence[Slot]) -> list[int]:
+    def count_steps(self, slots: Sequence[Slot], on_device: bool) -> list[int]:
         # Only the first step differs: it writes the buffer without reading it.
         steps = [1 if state.get(BUFFER) is None else 2 for _, _, state in slots]
         if 1 in steps and self.state_names():

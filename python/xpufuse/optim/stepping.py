@@ -51,8 +51,14 @@ def _step_group(rule: Rule) -> None:
 
 
 def _why_not_group(rule: Rule) -> str | None:
-    if rule.group.get("differentiable") or rule.group.get("capturable"):
-        return "the step is differentiable or capturable"
+    group = rule.group
+    if group.get("differentiable"):
+        return "the step is differentiable"
+    for number in (group["lr"], *group.get("betas", ())):
+        if isinstance(number, Tensor) and not number.is_cpu:
+            return "the rate or a beta is on the device, and reading it would wait"
+    if group.get("capturable") and any(parameter.is_cpu for parameter in group["params"]):
+        return "the step is capturable, but a parameter is on the CPU"
     if any(value is not None for value in rule.scaler_state().values()):
         return "with fused=True, GradScaler leaves the unscaling to PyTorch's step"
     if is_observed():

@@ -21,7 +21,14 @@ from xpufuse.testing.conformance.harness import (
     run,
     verify,
 )
-from xpufuse.testing.conformance.problems import Function, Problem, Tensors
+from xpufuse.testing.conformance.problems import (
+    ALL_IMAGES,
+    Function,
+    Problem,
+    Shape,
+    Tensors,
+    group_norm,
+)
 from xpufuse.testing.conformance.tolerance import require_identical
 
 section = Section("autograd")
@@ -42,6 +49,22 @@ def autocast(target: Target, problem: Problem, dtype: torch.dtype, wide: tuple[s
     tensors = {n: t.float() if n in wide else t for n, t in problem.sample(target.device).items()}
     cast = torch.autocast(target.device_type, dtype)
     verify(target, problem, tensors, ours=cast(problem.fused), stock=cast(problem.stock))
+
+
+@section.check(
+    {"odd": (3, 21, 7, 9), "even": (3, 24, 8, 9)}, HALF_DTYPES, {"narrow": False, "wide": True}
+)
+def norm_with_out_dtype(target: Target, shape: Shape, dtype: torch.dtype, widen: bool) -> None:
+    problem = group_norm(shape, 3, dtype=dtype, channels_last=ALL_IMAGES)
+    out_dtype = torch.float32 if widen else dtype
+
+    def stock(tensors: Tensors) -> Tensor:
+        if tensors["x"].dtype == torch.float64:
+            return problem.stock(tensors)
+        return problem.stock({n: each.float() for n, each in tensors.items()}).to(out_dtype)
+
+    ours = problem.but(options={**problem.options, "out_dtype": out_dtype}).fused
+    verify(target, problem, ours=ours, stock=stock)
 
 
 @section.check(NORMS, HALF_DTYPES)

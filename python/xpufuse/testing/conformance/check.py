@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from unittest import SkipTest
@@ -37,7 +37,7 @@ class Check:
 
     def run(self, target: Target) -> None:
         # Neither a size threshold nor the fallback may put PyTorch's result in a kernel's place.
-        with force_kernels(), check_finite(False), _repeatable_onednn():
+        with force_kernels(), check_finite(False), _repeatable_onednn(), _exact_cudnn():
             self.body(target, *self.arguments)
 
 
@@ -83,3 +83,8 @@ def _repeatable_onednn() -> Iterator[None]:
         yield
     finally:
         onednn.deterministic = before
+
+
+def _exact_cudnn() -> AbstractContextManager[None]:
+    """By default cuDNN uses TF32, which would lower the bar, and sums in no fixed order."""
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from xpufuse.switches import split_fp32
 from xpufuse.testing.conformance.cases import ACTIVATIONS, DTYPES, NORMS, PATHS, PRODUCTS
 from xpufuse.testing.conformance.check import Section, Target, named, require
 from xpufuse.testing.conformance.harness import evaluate, evaluate_exactly, run, verify
@@ -118,10 +119,20 @@ def _verify_scaled(
     divided: tuple[str, int],
     uneven: dict[str, int],
 ) -> None:
-    """Scales two tensors' slices oppositely, from 1e-10 to 1e10, so that all count in some sum."""
+    """Scales one tensor's slices from 1e-10 to 1e10, then the other's oppositely, then both."""
     problem = problem.but(activation=None).without("bias", "shift", "residual")
-    tensors = problem.sample(target.device)
-    for (name, dim), exponent in ((multiplied, 10), (divided, -10)):
-        slices = tensors[name].movedim(dim, -1)
-        slices *= torch.logspace(-exponent, exponent, slices.shape[-1]).to(target.device)
-    verify(target, problem, tensors, slice_by_slice=uneven)
+
+    def scaled(*changes: tuple[tuple[str, int], int]) -> Tensors:
+        tensors = problem.sample(target.device)
+        for (name, dim), exponent in changes:
+            slices = tensors[name].movedim(dim, -1)
+            slices *= torch.logspace(-exponent, exponent, slices.shape[-1]).to(target.device)
+        return tensors
+
+    up, down = (multiplied, 10), (divided, -10)
+    verify(target, problem, scaled(up), slice_by_slice=uneven)
+    verify(target, problem, scaled(down), slice_by_slice=uneven)
+    # Now values 1e20 apart count equally in one sum. That is past the stated range of the split
+    # product, and it is what its switch is for.
+    with split_fp32(False):
+        verify(target, problem, scaled(up, down), slice_by_slice=uneven)

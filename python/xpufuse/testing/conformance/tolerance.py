@@ -37,7 +37,8 @@ def require_accurate(
         return
 
     errors = (in_fp64(ours) - exact).abs_()
-    error, own = float(errors.norm()) / size, float((in_fp64(stock) - exact).norm()) / size
+    own_errors = (in_fp64(stock) - exact).abs_()
+    error, own = float(errors.norm()) / size, float(own_errors.norm()) / size
     require(math.isfinite(own), f"{name}: PyTorch's result is not finite, so it sets no bar")
     allowed = 2 * own if ours.element_size() == 2 else max(2 * own, floor)
     require(
@@ -47,7 +48,9 @@ def require_accurate(
 
     # A small element may be a difference of typical ones, and then it has their error.
     typical = size / math.sqrt(exact.numel())
-    excess = errors - ELEMENT_DEVIATIONS * allowed * (exact.abs() + typical)
+    noise = ELEMENT_DEVIATIONS * allowed * (exact.abs() + typical)
+    # The rule holds for an element too: PyTorch's large 16-bit weights also lose small steps.
+    excess = errors - torch.maximum(noise, 2 * own_errors)
     if excess.max() > 0:
         index = tuple(int(each) for each in torch.unravel_index(excess.argmax(), exact.shape))
         raise AssertionError(

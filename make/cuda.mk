@@ -1,0 +1,46 @@
+# The NVIDIA back end. Its tests use $(PYTHON) as it is and download nothing, so that Python needs
+# torch, pytest, hypothesis, nanobind and scikit-build-core, and the machine nvcc, CMake and Ninja.
+
+CUDA := $(abspath $(BUILD))/cuda
+CUDA_PYTEST := $(PYTHON) -m pytest -q -p no:cacheprovider
+CUDA_ENV := PYTHONPATH=$(CUDA)/site
+SANITIZER := compute-sanitizer --error-exitcode 1 --kernel-name kns=xpufuse
+CUDA_SOURCES := $(wildcard src/cuda/*.cu src/cuda/*.cpp)
+
+.PHONY: cuda-build test-cuda test-cuda-python test-cuda-sanitize check-cuda lint-cuda
+GPU_CI_STAGES += check-cuda lint-cuda
+
+test-cuda: test-cuda-python test-cuda-sanitize ## Test the NVIDIA back end on a GPU
+
+cuda-build:
+	rm -rf $(CUDA)/site
+	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps \
+		--target $(CUDA)/site -Cbuild-dir=$(CUDA)/module -Ccmake.define.XPUFUSE_CUDA=ON \
+		-Ccmake.define.XPUFUSE_CPU=OFF -Ccmake.define.XPUFUSE_SYCL=OFF .
+
+# The empty -m brings back the tests on more than 2^31 elements.
+test-cuda-python: cuda-build
+	$(CUDA_ENV) $(CUDA_PYTEST) tests/cuda -m '' $(PYTEST_ARGS)
+
+# Without PyTorch's cache each tensor is an allocation of its own, so memcheck sees any overrun.
+test-cuda-sanitize: cuda-build
+	for tool in memcheck racecheck; do \
+		$(CUDA_ENV) PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool $$tool \
+			$(CUDA_PYTEST) tests/cuda/test_cuda_kernels.py || exit; \
+	done
+
+check-cuda: tools ## Compile the CUDA code, and fail if a matrix kernel spills registers
+	$(CONFIGURE) $(CUDA)/check -DXPUFUSE_CUDA=ON -DXPUFUSE_CPU=OFF -DXPUFUSE_SYCL=OFF \
+		-DXPUFUSE_CUDA_ARCHITECTURES=75-real -DXPUFUSE_CUDA_FAIL_ON_SPILL=ON
+	$(VENV)/bin/cmake --build $(CUDA)/check
+
+# clang does not take nvcc's flags, so it gets its own.
+lint-cuda: lint-tools ## Run clang-tidy on the CUDA sources
+	toolkit=$$(dirname $$(dirname $$(readlink -f $$(command -v nvcc)))); \
+	printf '%s\n' $(CUDA_SOURCES) | xargs -P $(JOBS) -I FILE $(VENV)/bin/clang-tidy --quiet FILE -- \
+		-x cuda --cuda-host-only --cuda-path=$$toolkit -nocudalib -Wno-unknown-cuda-version \
+		-std=c++20 -Iinclude -Isrc -isystem $$toolkit/include/cccl \
+		-DXPUFUSE_GPU_PLATFORM='"cuda/platform.h"'
+	$(VENV)/bin/clang-tidy --quiet src/bindings/cuda_module.cpp -- -std=c++20 -Iinclude -Isrc \
+		-isystem $$($(PY) -m nanobind --include_dir) \
+		-isystem $$($(PY) -c 'import sysconfig; print(sysconfig.get_path("include"))')

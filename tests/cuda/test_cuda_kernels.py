@@ -1,0 +1,83 @@
+"""Every kernel, briefly enough to run under compute-sanitizer as well."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import xpufuse
+from xpufuse.testing.conformance import problems
+from xpufuse.testing.conformance.harness import verify
+from xpufuse.testing.conformance.problems import ALL_IMAGES
+from xpufuse.testing.conformance.training import Recipe, verify_training
+
+seeded = settings(
+    max_examples=12,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+every_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+every_layout = pytest.mark.parametrize("layout", [(), ALL_IMAGES])
+
+
+def verify_split(target, problem):
+    with xpufuse.record() as calls:
+        verify(target, problem)
+    assert [call.implementation for call in calls] == ["split", "split"]
+
+
+@pytest.mark.parametrize("width", [64, 96, 128])
+def test_every_tile_width_in_every_order(target, hopper, width):
+    verify_split(target, problems.linear((width, 320), 260))
+    verify_split(target, problems.linear((260, 320), width))
+
+
+def test_more_tiles_than_multiprocessors(target, hopper):
+    verify_split(target, problems.linear((1500, 130), 1540))
+
+
+def test_a_sum_in_slices(target, hopper):
+    verify_split(target, problems.linear((30, 2500), 37))
+
+
+@seeded
+@given(sizes=st.tuples(st.integers(1, 300), st.integers(8, 300), st.integers(8, 300)))
+def test_random_linear(target, hopper, sizes):
+    verify_split(target, problems.linear(sizes[:2], sizes[2]))
+
+
+@seeded
+@given(
+    x=st.tuples(st.integers(1, 3), st.integers(1, 70), st.integers(9, 20), st.integers(9, 20)),
+    filters=st.integers(8, 140),
+    size=st.tuples(st.integers(1, 5), st.integers(1, 5)),
+    padding=st.tuples(st.integers(0, 4), st.integers(0, 4)),
+    dilation=st.tuples(st.integers(1, 2), st.integers(1, 2)),
+    layout=st.sets(st.sampled_from(ALL_IMAGES)),
+)
+def test_random_convolution(target, hopper, x, filters, size, padding, dilation, layout):
+    options = {"padding": padding, "dilation": dilation, "channels_last": layout}
+    verify_split(target, problems.conv2d(x, filters, size, **options))
+
+
+@every_dtype
+@every_layout
+@pytest.mark.parametrize("shape", [(3, 24, 20, 22), (3, 21, 19, 21)], ids=["vectors", "scalars"])
+def test_norm_and_epilogue(target, shape, layout, dtype):
+    fields = {"channels_last": layout, "dtype": dtype}
+    verify(target, problems.group_norm(shape, 3, **fields))
+    verify(target, problems.conv2d(shape, shape[1], padding=1, vendor=True, **fields))
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        Recipe("SGD", {"lr": 0.1, "momentum": 0.9}),
+        Recipe("AdamW", {"lr": 0.1, "eps": 0.01, "amsgrad": True}),
+    ],
+    ids=["sgd", "adam"],
+)
+def test_optimizers(target, recipe):
+    verify_training(target, recipe, lambda run: run.train(run.optimizer(), 2))
