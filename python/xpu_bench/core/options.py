@@ -33,6 +33,12 @@ class Precision(StrEnum):
     FP16 = "fp16"
 
 
+class Tf32(StrEnum):
+    OFF = "off"
+    CONVOLUTIONS = "convolutions"  # PyTorch's default
+    ON = "on"
+
+
 @dataclass(frozen=True)
 class RunOptions:
     """Where a workload runs, and on what data."""
@@ -48,6 +54,7 @@ class RunOptions:
     lr: Annotated[float | None, Option(help="Learning rate. Default: the workload's own.")] = None
     seed: Annotated[int, Option(help="Fixes the weights, the data and their order.")] = 0
     threads: Annotated[int | None, Option(help="CPU threads. Default: PyTorch's choice.")] = None
+    tf32: Annotated[Tf32, Option(help="Where fp32 may use TF32 on CUDA.")] = Tf32.CONVOLUTIONS
 
     def __post_init__(self) -> None:
         require_range(1, MAX_COUNT, batch_size=self.batch_size, dataset_size=self.dataset_size)
@@ -95,6 +102,9 @@ class CompareOptions:
     warmup_steps: Annotated[int, Option(help="Untimed steps that each mode takes first.")] = 2
     json: JsonFlag = None
     plot: Annotated[Path | None, Option(metavar="FILE.png", help="Draw the results.")] = None
+    cuda_graphs: Annotated[
+        bool, Option(help="On CUDA, every mode replays its step as a graph. Never in fp16.")
+    ] = True
 
     def __post_init__(self) -> None:
         # The first step compiles and allocates, so it is never timed: hence one warm-up step.

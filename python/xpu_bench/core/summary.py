@@ -12,7 +12,10 @@ from xpu_bench.core.workload import Workload
 
 def describe_model(setup: dict[str, Any]) -> str:
     sizes = ", ".join(f"{name.replace('_', '-')} {size}" for name, size in setup["model"].items())
-    return f"{setup['workload']} ({sizes}), {setup['precision']}, batch {setup['batch_size']}"
+    precision = setup["precision"]
+    if precision == "fp32" and "tf32" in setup:
+        precision += f" (TF32: {setup['tf32']})"
+    return f"{setup['workload']} ({sizes}), {precision}, batch {setup['batch_size']}"
 
 
 def describe_machine(setup: dict[str, Any]) -> str:

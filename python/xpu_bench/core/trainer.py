@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 import xpufuse
 from xpu_bench.core.devices import synchronize
+from xpu_bench.core.graph import CapturedStep
 from xpu_bench.core.modes import Mode
-from xpu_bench.core.options import Precision
+from xpu_bench.core.options import Precision, Tf32
 from xpu_bench.core.workload import Batch, Workload
 
 DTYPES = {
@@ -36,6 +37,10 @@ class Trainer:
         self.mode = mode
         self.device = workload.device
         self.dtype = DTYPES[precision or workload.run.precision]
+
+        if self.device.type == "cuda":
+            self._configure_cuda()
+        self._captured: CapturedStep | None = None
 
         # Built on the CPU, so that the weights are the same on every device.
         torch.manual_seed(workload.run.seed)
@@ -66,27 +71,50 @@ class Trainer:
         """
         synchronize(self.device)
         start = time.perf_counter()
-        self.optimizer.zero_grad(set_to_none=True)
-        loss = self.loss(batch)
-        self._scaler.scale(loss).backward()
-        if not protect_weights or math.isfinite(loss.item()):
-            self._scaler.step(self.optimizer)
-            self._scaler.update()
+        loss = self._captured(batch) if self._captured else self._train(batch, protect_weights)
         synchronize(self.device)
         seconds = time.perf_counter() - start
         return Step(loss.item(), seconds)
+
+    def capture(self, batch: Batch) -> None:
+        """From now on, steps replay a CUDA graph."""
+        self._captured = CapturedStep(self._train, batch)
+
+    def stop_replaying(self) -> None:
+        self._captured = None
+        self.optimizer.zero_grad()  # The gradients live in the graph's memory.
 
     def predict(self, *inputs: Tensor) -> Tensor:
         with torch.no_grad(), self._autocast():
             output: Tensor = self.model(*map(self._in_layout, inputs))
         return output.float()
 
+    def _train(self, batch: Batch, protect_weights: bool = False) -> Tensor:
+        self.optimizer.zero_grad(set_to_none=True)
+        loss = self.loss(batch)
+        self._scaler.scale(loss).backward()
+        if not protect_weights or math.isfinite(loss.item()):
+            self._scaler.step(self.optimizer)
+            self._scaler.update()
+        return loss
+
+    def _configure_cuda(self) -> None:
+        setting = self.workload.run.tf32
+        if self.mode.tf32 is not None:
+            setting = Tf32.ON if self.mode.tf32 else Tf32.OFF
+        torch.backends.cuda.matmul.allow_tf32 = setting == Tf32.ON
+        torch.backends.cudnn.allow_tf32 = setting != Tf32.OFF
+        # cuDNN times its algorithms and keeps the fastest.
+        torch.backends.cudnn.benchmark = self.mode.channels_last
+
     def _build_optimizer(self) -> torch.optim.Optimizer:
         spec = self.workload.optimizer()
         library = xpufuse.optim if self.mode.uses_xpufuse else torch.optim
-        fused = {"fused": True} if self.mode.torch_fused_optimizer else {}
+        flags = {"fused": True} if self.mode.torch_fused_optimizer else {}
+        if self.mode.cuda_graph and spec.name != "SGD":  # SGD has no step to count
+            flags["capturable"] = True
         optimizer: torch.optim.Optimizer = getattr(library, spec.name)(
-            self.model.parameters(), **spec.arguments, **fused
+            self.model.parameters(), **spec.arguments, **flags
         )
         return optimizer
 

@@ -86,6 +86,7 @@ class Workload(ABC):
             "model": self.shape(),
             "optimizer": {"name": optimizer.name, **optimizer.arguments},
             "precision": self.run.precision,
+            **({"tf32": self.run.tf32} if self.device.type == "cuda" else {}),
             "batch_size": self.batch_size,
             "dataset_size": self.dataset_size,
             "data": self.run.data,

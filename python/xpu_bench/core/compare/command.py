@@ -1,6 +1,7 @@
 """`xpu-bench compare WORKLOAD`: check the gradients, measure the machine, time the modes."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -13,8 +14,8 @@ from xpu_bench.core.console import console
 from xpu_bench.core.cost import step_cost
 from xpu_bench.core.devices import available_memory, release_memory
 from xpu_bench.core.errors import BenchError
-from xpu_bench.core.modes import TUNED, Mode
-from xpu_bench.core.options import CompareOptions, RunOptions, WorkloadOptions
+from xpu_bench.core.modes import TF32, TUNED, Mode
+from xpu_bench.core.options import CompareOptions, Precision, RunOptions, Tf32, WorkloadOptions
 from xpu_bench.core.outputs import write_json
 from xpu_bench.core.summary import print_setup
 from xpu_bench.core.workload import Workload
@@ -28,9 +29,12 @@ def compare(model: WorkloadOptions, run: RunOptions, options: CompareOptions) ->
     """Compare and report. However the run ends, the rounds that were finished are reported."""
     workload = model.load(run)
     cost = step_cost(workload)
-    modes = options.chosen_modes()
+    modes = _modes_for(workload, options)
     print_setup(workload, cost, fused=any(mode.uses_xpufuse for mode in modes))
-    comparison = Comparison(workload.setup(), cost, [ModeResult(mode) for mode in modes])
+    setup = {**workload.setup(), "cuda_graphs": modes[0].cuda_graph}
+    if modes[0].cuda_graph:
+        console.print("Graphs:  every mode replays its step as a CUDA graph")
+    comparison = Comparison(setup, cost, [ModeResult(mode) for mode in modes])
     try:
         for mode in modes:
             if mode.uses_xpufuse:
@@ -39,7 +43,7 @@ def compare(model: WorkloadOptions, run: RunOptions, options: CompareOptions) ->
         comparison.machine = measure_machine(workload.device, run.precision)
         release_memory(workload.device)
 
-        rounds = Rounds(model, run, options)
+        rounds = Rounds(model, run, options, errors=workload.device.type == "cuda")
         for group in _groups_that_fit(comparison, workload.device):
             comparison.groups.append([result.mode.name for result in group])
             rounds.measure(group)
@@ -50,6 +54,18 @@ def compare(model: WorkloadOptions, run: RunOptions, options: CompareOptions) ->
         raise
     finally:
         _report(comparison, options)
+
+
+def _modes_for(workload: Workload, options: CompareOptions) -> list[Mode]:
+    run, on_cuda = workload.run, workload.device.type == "cuda"
+    modes = options.chosen_modes()
+    if not on_cuda or run.precision != Precision.FP32 or run.tf32 == Tf32.ON:
+        modes = [mode for mode in modes if mode != TF32]
+    if not modes:
+        raise BenchError("--modes: tf32 needs CUDA, fp32, and a --tf32 that is not already on")
+    # GradScaler waits for the device, which a graph cannot.
+    graphs = on_cuda and options.cuda_graphs and run.precision != Precision.FP16
+    return [replace(mode, cuda_graph=graphs) for mode in modes]
 
 
 def _require_stock_gradients(workload: Workload, mode: Mode, comparison: Comparison) -> None:
@@ -73,7 +89,9 @@ def _groups_that_fit(comparison: Comparison, device: torch.device) -> list[list[
     if size >= len(results):
         return [results]
     # The turns that matter most are between xpufuse and its likeliest rival.
-    results = sorted(results, key=lambda row: (not row.mode.uses_xpufuse, row.mode != TUNED))
+    results = sorted(
+        results, key=lambda row: (not row.mode.uses_xpufuse, row.mode.name != TUNED.name)
+    )
     console.print(
         f"Memory holds {size} of the {len(results)} modes at a time, so not all will alternate.",
         style="yellow",

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -59,7 +59,9 @@ def check_gradients(workload: Workload, mode: Mode) -> list[GradientCheck]:
     """
     precision = workload.run.precision
     tolerance = TOLERANCES[precision]
-    reference = dict(_gradients(workload, EAGER, Precision.FP32, loss_scale=1.0))
+    reference = dict(
+        _gradients(workload, replace(EAGER, tf32=False), Precision.FP32, loss_scale=1.0)
+    )
 
     def errors_of(candidate: Mode) -> dict[str, float]:
         return {

@@ -37,6 +37,7 @@ def _peak_flops(device: torch.device, precision: Precision) -> tuple[float, str]
             return max(xpufuse.measure_fma_peak() for _ in range(2)), "fp32 FMA"
         # Many CPUs only emulate 16-bit products, very slowly.
         precision = Precision.FP32
+    torch.backends.cuda.matmul.allow_tf32 = False
     side = 1024 if device.type == "cpu" else 8192
     left, right, product = torch.randn(3, side, side, device=device, dtype=DTYPES[precision])
     seconds = _best_seconds(device, lambda: torch.mm(left, right, out=product))

@@ -18,6 +18,7 @@ class ModeResult:
     last_loss: float | None = None
     startup_seconds: float | None = None
     peak_memory_bytes: int | None = None
+    gradient_error: float | None = None
     kernels: list[dict[str, Any]] = field(default_factory=list)
 
     @property
@@ -51,7 +52,7 @@ class Comparison:
 
     @property
     def fastest_stock(self) -> ModeResult | None:
-        stock = [result for result in self.timed if not result.mode.uses_xpufuse]
+        stock = [result for result in self.timed if result.mode.is_peer]
         return min(stock, key=lambda result: result.median, default=None)
 
     def speedup(self, result: ModeResult) -> float | None:

@@ -14,8 +14,11 @@ MOST_STEPS_IN_A_TURN = 50
 
 
 class Rounds:
-    def __init__(self, model: WorkloadOptions, run: RunOptions, options: CompareOptions) -> None:
-        self._model, self._run, self._options = model, run, options
+    def __init__(
+        self, model: WorkloadOptions, run: RunOptions, options: CompareOptions, errors: bool
+    ) -> None:
+        """With `errors`, each mode's gradients are also held against fp64."""
+        self._model, self._run, self._options, self._errors = model, run, options, errors
         self._processes: dict[str, ModeProcess] = {}
         self._slowest_warm_step = 0.0
         # One count for every mode, so that all train on the same batches and end at the same loss.
@@ -31,6 +34,8 @@ class Rounds:
             for result in _still_running(group):
                 with self._turn(result) as process:
                     result.peak_memory_bytes = process.request("peak_memory")
+                    if self._errors:
+                        result.gradient_error = process.request("gradient_error")
         finally:
             while self._processes:
                 self._processes.popitem()[1].close()

@@ -15,12 +15,15 @@ def print_comparison(comparison: Comparison) -> None:
         print_kernels(result.kernels)
 
     table = Table("Mode", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in COLUMNS:
+    errors = any(result.gradient_error is not None for result in comparison.timed)
+    for heading in (*COLUMNS, "Error") if errors else COLUMNS:
         table.add_column(heading, justify="right", overflow="fold")
     for result in comparison.results:
         style = "bold" if result.mode.uses_xpufuse else None
         table.add_row(result.mode.name, *_cells(comparison, result), style=style)
     console.print(table)
+    if errors:
+        console.print("Error is the gradients' relative L2 error against fp64.")
 
     for result in comparison.results:
         if result.failure is not None:
@@ -48,6 +51,7 @@ def _cells(comparison: Comparison, result: ModeResult) -> list[str]:
         "-" if memory is None else format_bytes(memory),
         f"{result.startup_seconds:.1f} s",
         f"{result.last_loss:.4f}",
+        *([] if result.gradient_error is None else [f"{result.gradient_error:.1e}"]),
     ]
 
 
@@ -69,3 +73,5 @@ def _print_limit(comparison: Comparison) -> None:
             "Winograd does fewer multiplications than this nominal count, so it can pass 100% "
             "of the peak and beat the limit."
         )
+    if comparison.setup["device"] == "cuda" and comparison.setup["precision"] == "fp32":
+        console.print("TF32 and split products run on tensor cores, so they can pass this peak.")

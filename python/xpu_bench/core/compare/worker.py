@@ -6,8 +6,11 @@ import pickle
 import sys
 from typing import Any
 
+import torch
+
 import xpufuse
-from xpu_bench.core.devices import peak_memory
+from xpu_bench.core.compare.error import gradient_error
+from xpu_bench.core.devices import peak_memory, release_memory
 from xpu_bench.core.errors import BenchError, one_line
 from xpu_bench.core.modes import Mode
 from xpu_bench.core.options import RunOptions, WorkloadOptions
@@ -26,6 +29,8 @@ class Worker:
             self.steps(1)
         if mode.compiled:
             _require_captured_graph()
+        if mode.cuda_graph:
+            self._trainer.capture(self._trainer.batch(0))
         return count_kernels(calls)
 
     def steps(self, count: int) -> list[Step]:
@@ -33,7 +38,17 @@ class Worker:
 
     def peak_memory(self) -> int:
         """Over a step of its own, as watching the memory would slow a timed one."""
+        self._trainer.stop_replaying()  # the allocator sees nothing of a replay
         return peak_memory(self._trainer.device, self._step)
+
+    def gradient_error(self) -> float | None:
+        """None if the device has no room for the model in fp64."""
+        try:
+            return gradient_error(self._trainer, self._trainer.batch(self._steps_taken))
+        except torch.OutOfMemoryError:
+            return None
+        finally:
+            release_memory(self._trainer.device)
 
     def _step(self) -> Step:
         step = self._trainer.step(self._trainer.batch(self._steps_taken))
