@@ -55,7 +55,9 @@ class Dispatcher(Generic[A]):
         ):
             # PyTorch does the broadcasting and the type promotion.
             check_addable(self.operator.name, "residual", residual, x, shape)
-            return self(args._replace(residual=None), shape, objection, key) + residual
+            count = self.tensor_count  # Dynamo in torch 2.5 cannot trace _replace.
+            rest = self.operator.arguments(*args[: count - 1], None, *args[count:])
+            return self(rest, shape, objection, key) + residual
 
         tensors = args[: self.tensor_count]
         objection = objection or why_not_plain(tensors) or why_transformed()

@@ -25,7 +25,9 @@ def _is_channels_last_order(shape: Sequence[int], strides: Sequence[int]) -> boo
         if strides[dim] < reach:
             return False
         reach = strides[dim] * shape[dim]
-    return bool(strides[0] >= reach and reach != strides[1])
+    if strides[0] < reach or reach == strides[1]:  # noqa: SIM103 (only a branch resolves a SymBool)
+        return False
+    return True
 
 
 def is_dense(tensor: Tensor, channels_last: bool = False) -> bool:
