@@ -1,5 +1,6 @@
 """Loads each device's native library on first use."""
 
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -7,6 +8,8 @@ from typing import NamedTuple
 
 from xpufuse.backends.base import Backend
 from xpufuse.backends.cpu import CpuBackend
+from xpufuse.backends.cuda import CudaBackend
+from xpufuse.backends.sycl import SyclBackend, SyclOnCpuBackend
 from xpufuse.errors import FallbackWarning
 
 __all__ = [
@@ -19,7 +22,19 @@ __all__ = [
     "measure_fma_peak",
 ]
 
-LOADERS: dict[str, Callable[[], Backend]] = {"cpu": CpuBackend}
+
+def _for_cpu_tensors() -> Backend:
+    chosen = os.environ.get("XPUFUSE_BACKEND", "").strip().lower() or "cpu"
+    if chosen not in ("cpu", "sycl"):
+        raise ValueError(f"XPUFUSE_BACKEND is {chosen!r}, but must be cpu or sycl")
+    return SyclOnCpuBackend() if chosen == "sycl" else CpuBackend()
+
+
+LOADERS: dict[str, Callable[[], Backend]] = {
+    "cpu": _for_cpu_tensors,
+    "xpu": SyclBackend,
+    "cuda": CudaBackend,
+}
 
 # By device type: the back end, or why there is none.
 loaded: dict[str, Backend | str] = {}

@@ -1,0 +1,34 @@
+# The Intel GPU back end, tested without a GPU: compiled for eight of them, and run on SYCL's CPU
+# device. It has a toolchain and an environment of its own, so .venv stays as it is.
+
+SYCL := $(abspath $(BUILD))/sycl
+SYCL_PY := $(SYCL)/venv/bin/python
+SYCL_BUILD := $(SYCL)/cmake
+# The wheel's own entry for its CPU device names a folder that does not exist.
+SYCL_ENV := env -u LD_LIBRARY_PATH OCL_ICD_FILENAMES=$(SYCL)/venv/lib/libintelocl.so \
+	ONEAPI_DEVICE_SELECTOR=opencl:cpu SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(SYCL)/kernel-cache
+
+.PHONY: sycl-toolchain sycl-build test-sycl test-sycl-cpp test-sycl-python lint-sycl
+GPU_CI_STAGES += sycl-toolchain sycl-build test-sycl-cpp test-sycl-python lint-sycl
+
+test-sycl: test-sycl-cpp test-sycl-python ## Test the Intel GPU back end on SYCL's CPU device
+
+sycl-toolchain: tools test-deps
+	scripts/install_sycl_toolchain.sh $(PY) $(SYCL)
+
+sycl-build: sycl-toolchain
+	$(PIP) --python $(SYCL_PY) install --no-build-isolation --no-deps --ignore-installed -e . \
+		-Cbuild-dir=$(SYCL_BUILD) -Ccmake.define.XPUFUSE_SYCL=ON -Ccmake.define.XPUFUSE_TESTS=ON \
+		-Ccmake.define.XPUFUSE_CPU=OFF -Ccmake.define.XPUFUSE_CUDA=OFF \
+		-Ccmake.define.XPUFUSE_ICPX=$(SYCL)/compiler/bin/icpx \
+		-Ccmake.define.XPUFUSE_OCLOC=$(SYCL)/ocloc/bin/ocloc
+
+test-sycl-cpp: sycl-build
+	$(VENV)/bin/cmake --build $(SYCL_BUILD) --target sycl_tests sycl_sanitized_tests
+	$(SYCL_ENV) $(VENV)/bin/ctest --test-dir $(SYCL_BUILD) -R '^sycl' -j $(JOBS) --output-on-failure
+
+test-sycl-python: sycl-build
+	$(SYCL_ENV) XPUFUSE_BACKEND=sycl $(SYCL_PY) -m pytest tests/sycl $(PYTEST_ARGS)
+
+lint-sycl: lint-tools sycl-build ## Run clang-tidy on the SYCL and shared GPU sources
+	$(TIDY) $(SYCL_BUILD) src/sycl src/gpu src/bindings/sycl_module.cpp tests/cpp/sycl

@@ -1,0 +1,97 @@
+# icpx compiles only the sources with kernels. The ordinary compiler does the rest and links, so
+# this library needs no other C++ runtime than the CPU back end's.
+include(toolchain.cmake)
+if(sycl_missing AND XPUFUSE_SYCL STREQUAL "AUTO")
+  message(STATUS "Leaving out the Intel GPU back end: ${sycl_missing}")
+  return()
+elseif(sycl_missing)
+  message(FATAL_ERROR "Cannot build the Intel GPU back end: ${sycl_missing}")
+endif()
+include(gpus.cmake)
+
+add_library(xpufuse_sycl_runtime INTERFACE)
+target_include_directories(xpufuse_sycl_runtime SYSTEM INTERFACE
+  ${sycl_include} ${onednn_prefix}/include)
+target_compile_definitions(xpufuse_sycl_runtime INTERFACE SYCL_DISABLE_FSYCL_SYCLHPP_WARNING)
+target_link_libraries(xpufuse_sycl_runtime INTERFACE ${sycl_library} ${onednn_prefix}/lib/libdnnl.so)
+# Unlike a RUNPATH, an RPATH also serves libdnnl's search for the libraries that it needs.
+target_link_options(xpufuse_sycl_runtime INTERFACE LINKER:--disable-new-dtags)
+
+add_library(xpufuse_sycl_host OBJECT
+  descriptors.cpp onednn.cpp operators.cpp product.cpp recipe.cpp stream.cpp)
+set_target_properties(xpufuse_sycl_host PROPERTIES
+  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+target_link_libraries(xpufuse_sycl_host PRIVATE xpufuse_options xpufuse_sycl_runtime)
+
+file(GLOB kernel_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/gpu/*.cpp gather.cpp)
+set(platform XPUFUSE_GPU_PLATFORM="sycl/platform.h")
+
+# Never built: it tells clang-tidy and editors how to read the kernels.
+add_library(xpufuse_sycl_kernels OBJECT EXCLUDE_FROM_ALL ${kernel_sources})
+target_compile_definitions(xpufuse_sycl_kernels PRIVATE ${platform} XPUFUSE_SUB_GROUP_SIZE=16)
+target_link_libraries(xpufuse_sycl_kernels PRIVATE xpufuse_options xpufuse_sycl_runtime)
+
+execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-libgcc-file-name OUTPUT_VARIABLE libgcc)
+cmake_path(GET libgcc PARENT_PATH gcc_folder)
+set(icpx ${XPUFUSE_ICPX} --no-default-config --gcc-install-dir=${gcc_folder} -no-intel-lib
+  -fsycl -fPIC -fp-model=precise)
+cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
+
+# The back end as the shared library `name`. FLAGS go to icpx, and LINK_FLAGS to its device link.
+function(xpufuse_add_sycl_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 "" "" SUB_GROUP_SIZE "FLAGS;LINK_FLAGS")
+  foreach(source IN LISTS kernel_sources)
+    cmake_path(GET source STEM stem)
+    set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}_${stem}.o)
+    list(APPEND objects ${object})
+    add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d VERBATIM
+      COMMAND ${icpx} ${_FLAGS} -std=c++20 -Wall -Wextra -Wno-missing-field-initializers
+        -fvisibility=hidden -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
+        -D${platform} -DXPUFUSE_SUB_GROUP_SIZE=${_SUB_GROUP_SIZE}
+        -MD -MF ${object}.d -c ${source} -o ${object})
+  endforeach()
+
+  set(images ${CMAKE_CURRENT_BINARY_DIR}/${name}_images.o)
+  if(gpus)
+    cmake_path(GET XPUFUSE_OCLOC PARENT_PATH ocloc_folder)
+    set(with_ocloc ${CMAKE_COMMAND} -E env "PATH=${ocloc_folder}:/usr/bin:/bin")
+  endif()
+  add_custom_command(OUTPUT ${images} DEPENDS ${objects} VERBATIM
+    COMMAND ${with_ocloc} ${icpx} ${_FLAGS} ${_LINK_FLAGS} -fsycl-link
+      -fsycl-device-code-split=per_source -fsycl-max-parallel-link-jobs=${cores}
+      ${objects} -o ${images})
+
+  add_library(${name} SHARED ${objects} ${images} $<TARGET_OBJECTS:xpufuse_sycl_host>)
+  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR}/include)
+  set_target_properties(${name} PROPERTIES BUILD_RPATH ${onednn_prefix}/lib)
+  target_link_options(${name} PRIVATE LINKER:--no-undefined)
+  target_link_libraries(${name} PRIVATE
+    xpufuse_sycl_runtime $<LINK_LIBRARY:WHOLE_ARCHIVE,xpufuse_core>)
+endfunction()
+
+# Every Intel GPU has sub-groups of 16 and of 32. At 16 a work-item has twice the registers.
+set(XPUFUSE_SYCL_SUB_GROUP_SIZE 16 CACHE STRING "Work-items in a sub-group: 16 or 32")
+if(gpus)
+  set(targets -fsycl-targets=spir64_gen,spir64)
+  set(devices -Xsycl-target-backend=spir64_gen "-device ${gpus}")
+endif()
+xpufuse_add_sycl_library(xpufuse_sycl SUB_GROUP_SIZE ${XPUFUSE_SYCL_SUB_GROUP_SIZE}
+  FLAGS -O2 ${targets} LINK_FLAGS ${devices})
+
+# For the tests, which thereby cover the other size of sub-group too.
+xpufuse_add_sycl_library(xpufuse_sycl_sanitized SUB_GROUP_SIZE 32
+  FLAGS -O1 -Xarch_device -fsanitize=address)
+set_target_properties(xpufuse_sycl_sanitized PROPERTIES EXCLUDE_FROM_ALL ON)
+
+# First <prefix>/lib, where torch's wheel puts the runtime, as seen from site-packages/xpufuse.
+cmake_path(GET sycl_library PARENT_PATH sycl_folder)
+set(XPUFUSE_RUNTIME_DIR "" CACHE PATH "Where that runtime is, if torch is in another environment")
+set_property(TARGET xpufuse_sycl PROPERTY
+  INSTALL_RPATH $ORIGIN/../../.. ${XPUFUSE_RUNTIME_DIR} ${onednn_prefix}/lib ${sycl_folder})
+
+# Python reads this without loading the library, which may be what fails.
+if(SKBUILD)
+  file(CONFIGURE OUTPUT _sycl.json
+    CONTENT "{\"compiler\": \"${compiler_version}\", \"gpus\": ${gpus_json}}\n")
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_sycl.json DESTINATION xpufuse)
+endif()

@@ -1,0 +1,33 @@
+// How oneDNN computes a product: one primitive, and a reorder for each tensor that it wants in
+// another layout or dtype.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "sycl/descriptors.h"
+
+namespace xpufuse::xpu {
+
+struct Step {
+  dnnl::primitive primitive;
+  dnnl::memory::desc scratchpad;
+};
+
+struct Argument {
+  Product::Role role;
+  int id;
+  dnnl::memory::desc actual, wanted;
+  std::optional<Step> reorder;  // To `wanted`, or for the result from it.
+};
+
+struct Recipe {
+  Step step;
+  std::vector<Argument> arguments;
+  bool finishes;  // Whether nothing of the epilogue is left to do.
+};
+
+// Throws std::runtime_error if oneDNN has no way.
+Recipe choose_recipe(const dnnl::engine& engine, const Options& options, const Product& product);
+
+}  // namespace xpufuse::xpu

@@ -1,0 +1,38 @@
+# Finds icpx, its runtime and a oneDNN for SYCL. Leaves what it could not find in `sycl_missing`.
+find_program(XPUFUSE_ICPX icpx DOC "Intel's SYCL compiler")
+if(NOT XPUFUSE_ICPX OR NOT EXISTS ${XPUFUSE_ICPX})
+  set(sycl_missing "there is no icpx; put it on PATH or set XPUFUSE_ICPX")
+  return()
+endif()
+
+file(REAL_PATH ${XPUFUSE_ICPX} compiler)
+cmake_path(GET compiler PARENT_PATH compiler_bin)
+find_path(sycl_include sycl/sycl.hpp PATHS ${compiler_bin}/../include NO_DEFAULT_PATH NO_CACHE)
+find_library(sycl_library sycl PATHS ${compiler_bin}/../lib NO_DEFAULT_PATH NO_CACHE)
+if(NOT sycl_include OR NOT sycl_library)
+  set(sycl_missing "${XPUFUSE_ICPX} has no SYCL headers and runtime beside it")
+  return()
+endif()
+execute_process(COMMAND ${XPUFUSE_ICPX} --version OUTPUT_VARIABLE banner COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" compiler_version "${banner}")
+
+# Intel's wheels install under Python's prefix. The oneDNN of most distributions has no SYCL.
+set(prefixes $ENV{DNNLROOT} ${CMAKE_PREFIX_PATH})
+if(Python_EXECUTABLE)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(sys.prefix, end='')"
+    OUTPUT_VARIABLE python_prefix)
+  list(APPEND prefixes ${python_prefix})
+endif()
+foreach(prefix IN LISTS prefixes CMAKE_SYSTEM_PREFIX_PATH)
+  set(config ${prefix}/include/oneapi/dnnl/dnnl_config.h)
+  if(EXISTS ${config} AND EXISTS ${prefix}/lib/libdnnl.so)
+    file(STRINGS ${config} with_sycl REGEX "^#define DNNL_GPU_RUNTIME DNNL_RUNTIME_(SYCL|DPCPP)")
+    if(with_sycl)
+      set(onednn_prefix ${prefix})
+      return()
+    endif()
+  endif()
+endforeach()
+string(REGEX MATCH "^[0-9]+\\.[0-9]+" release "${compiler_version}")
+set(sycl_missing "there is no oneDNN with SYCL; set DNNLROOT, or run pip install --no-deps \
+'onednn==${release}.*' 'onednn-devel==${release}.*'")

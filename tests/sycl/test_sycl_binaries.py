@@ -1,0 +1,82 @@
+"""The device code in the installed library."""
+
+import importlib.util
+import re
+import struct
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from xpufuse.backends.sycl import build_info, is_precompiled
+
+LIBRARY = Path(importlib.util.find_spec("xpufuse._sycl").origin).with_name("libxpufuse_sycl.so")
+SPIRV_START = re.compile(rb"\x03\x02\x23\x07\x00[\x00-\x06]\x01\x00")
+OP_CAPABILITY, KERNEL, FLOAT64 = 2 << 16 | 17, 6, 10
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    """For each name in ocloc's archives, what its binaries record about each of our kernels."""
+    data = LIBRARY.read_bytes()
+    found = defaultdict(dict)
+    for member in re.finditer(rb"64\.([\w.-]+)/ +0 +0 +0 +644 +(\d+) *`\n", data):
+        binary = data[member.end() : member.end() + int(member[2])]
+        records = re.findall(rb"- name: +(\S*Launched\S*)\n((?: {4}.*\n)+)", binary)
+        for name, record in records:
+            if b"execution_env" in record:
+                found[member[1].decode()][name.decode()] = record.decode()
+    return found
+
+
+def test_every_gpu_has_every_kernel(kernels):
+    gpus = build_info()["gpus"]
+    assert set(gpus) == {"dg2", "ats-m150", "pvc", "mtl", "lnl-m", "bmg", "arl-h", "ptl"}
+    # The host's side of the library lists the kernels that it launches.
+    launched = set(re.findall(rb"\0(_ZTSN7xpufuse3gpu8Launched\w+)(?=\0)", LIBRARY.read_bytes()))
+    assert launched
+    for gpu, versions in gpus.items():
+        built = kernels.get(gpu) or kernels[versions[0]]
+        assert {name.encode() for name in built} == launched, gpu
+
+
+def test_no_kernel_spills_or_needs_private_memory(kernels):
+    assert kernels
+    offenders = [
+        f"{gpu}: {name} has {size[0]}"
+        for gpu, records in kernels.items()
+        for name, record in records.items()
+        if (size := re.search(r"(spill|private)_size: +\d+", record))
+    ]
+    assert not offenders, "\n".join(offenders)
+
+
+def test_the_portable_code_has_no_fp64():
+    data = LIBRARY.read_bytes()
+    modules = [each.start() for each in SPIRV_START.finditer(data)]
+    assert modules
+    for start in modules:
+        # After five words of header, a module lists the capabilities that it needs.
+        words = struct.unpack_from("<64I", data, start + 20)
+        needs = [b for a, b in zip(words[::2], words[1::2], strict=True) if a == OP_CAPABILITY]
+        assert KERNEL in needs
+        assert FLOAT64 not in needs
+
+
+# The numbers of sycl::ext::oneapi::experimental::architecture.
+@pytest.mark.parametrize(
+    ("architecture", "precompiled"),
+    [
+        pytest.param(0x30DC00800, True, id="arc_a770"),
+        pytest.param(0x30E000500, True, id="arc_a380"),
+        pytest.param(0x311C00400, True, id="meteor_lake_h"),
+        pytest.param(0x500400400, True, id="arc_b580"),
+        pytest.param(0x780400100, True, id="panther_lake_u"),
+        pytest.param(0x30F400700, False, id="ponte_vecchio_vg"),
+        pytest.param(0x300000000, False, id="tiger_lake"),
+        pytest.param(0x03 << 56, False, id="cpu"),
+        pytest.param(0x99 << 56, False, id="unknown"),
+    ],
+)
+def test_knows_which_gpus_are_precompiled(architecture, precompiled):
+    assert is_precompiled(architecture) == precompiled
