@@ -39,8 +39,8 @@ lint-cuda: lint-tools ## Run clang-tidy on the CUDA sources
 	toolkit=$$(dirname $$(dirname $$(readlink -f $$(command -v nvcc)))); \
 	printf '%s\n' $(CUDA_SOURCES) | xargs -P $(JOBS) -I FILE $(VENV)/bin/clang-tidy --quiet FILE -- \
 		-x cuda --cuda-host-only --cuda-path=$$toolkit -nocudalib -Wno-unknown-cuda-version \
-		-std=c++20 -Iinclude -Isrc -isystem $$toolkit/include/cccl \
+		-std=c++20 -I$(CURDIR)/include -I$(CURDIR)/src -isystem $$toolkit/include/cccl \
 		-DXPUFUSE_GPU_PLATFORM='"cuda/platform.h"'
-	$(VENV)/bin/clang-tidy --quiet src/bindings/cuda_module.cpp -- -std=c++20 -Iinclude -Isrc \
+	$(VENV)/bin/clang-tidy --quiet src/bindings/cuda_module.cpp -- -std=c++20 -I$(CURDIR)/include -I$(CURDIR)/src \
 		-isystem $$($(PY) -m nanobind --include_dir) \
 		-isystem $$($(PY) -c 'import sysconfig; print(sysconfig.get_path("include"))')

@@ -30,8 +30,8 @@ int2 width_first(const Conv2dGeometry::Pair& pair) {
 Boxes Boxes::of_matrix(const View& matrix) {
   static auto* const encode =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const std::array<cuuint64_t, 2> sizes{cuuint64_t(matrix.columns.size),
-                                        cuuint64_t(matrix.rows.size)};
+  const std::array<cuuint64_t, 2> sizes{static_cast<cuuint64_t>(matrix.columns.size),
+                                        static_cast<cuuint64_t>(matrix.rows.size)};
   const cuuint64_t pitch = matrix.rows.inner_stride * sizeof(float);
   const std::array<cuuint32_t, 2> box{kChunk, kBlock};
   const std::array<cuuint32_t, 2> steps{1, 1};
@@ -58,16 +58,17 @@ Boxes Boxes::of_image(const View& pixels, const Conv2dProblem& problem) {
               .padding = width_first(problem.geometry.padding),
               .dilation = width_first(problem.geometry.dilation)};
 
-  const std::array<cuuint64_t, 4> sizes{cuuint64_t(channels), cuuint64_t(width), cuuint64_t(height),
-                                        cuuint64_t(samples)};
+  const std::array<cuuint64_t, 4> sizes{
+      static_cast<cuuint64_t>(channels), static_cast<cuuint64_t>(width),
+      static_cast<cuuint64_t>(height), static_cast<cuuint64_t>(samples)};
   const cuuint64_t pitch = pixels.rows.inner_stride * sizeof(float);
   const std::array<cuuint64_t, 3> strides{pitch, pitch * width, pitch * width * height};
   // Where a window's first tap can be, relative to the image's first and last pixels.
   const std::array lowest{-boxes.padding.x, -boxes.padding.y};
   const std::array highest{boxes.padding.x - (filter.x - 1) * boxes.dilation.x,
                            boxes.padding.y - (filter.y - 1) * boxes.dilation.y};
-  const std::array<cuuint32_t, 4> steps{1, cuuint32_t(boxes.stride.x), cuuint32_t(boxes.stride.y),
-                                        1};
+  const std::array<cuuint32_t, 4> steps{1, static_cast<cuuint32_t>(boxes.stride.x),
+                                        static_cast<cuuint32_t>(boxes.stride.y), 1};
   check_encoding(encode(&boxes.map, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 4, pixels.data, sizes.data(),
                         strides.data(), lowest.data(), highest.data(), kChunk, kBlock, steps.data(),
                         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,

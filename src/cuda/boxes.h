@@ -25,7 +25,10 @@ struct Boxes {
   static Boxes of_image(const View& pixels, const Conv2dProblem& problem);
 
   XPUFUSE_DEVICE void load(SharedAddress to, int line, int chunk, Barrier done) const {
-    if (!image) return copy_box(to, map, line, chunk * kChunk, done);
+    if (!image) {
+      copy_box(to, map, line, chunk * kChunk, done);
+      return;
+    }
     const auto [tap, part] = chunks_a_tap.divide(chunk);
     const auto [out_rows, out_column] = out_width.divide(line);
     const auto [sample, out_row] = out_height.divide(out_rows);

@@ -74,9 +74,9 @@ void Operators::conv2d_backward(const Stream& stream, const Tensor& x, const Ten
                                 const Conv2dGeometry& geometry, const EpilogueGrad& grad,
                                 const Tensor& grad_x, const Tensor& grad_weight) {
   const Conv2dProblem problem{x.dtype, shape_of(x), shape_of(weight), geometry};
-  const auto grad_z =
-      cuda::prepare(stream, pixels_of(grad.grad_out),
-                    {.aligned = bool(grad_x), .transposed = bool(grad_weight)}, grad);
+  const auto grad_z = cuda::prepare(
+      stream, pixels_of(grad.grad_out),
+      {.aligned = static_cast<bool>(grad_x), .transposed = static_cast<bool>(grad_weight)}, grad);
   if (grad_weight) {
     const auto image = cuda::prepare(stream, pixels_of(x), {.aligned = true});
     cuda::matmul(stream, Order::split_by_raw, Boxes::of_image(image.aligned, problem),

@@ -39,8 +39,9 @@ void Operators::linear_backward(const Stream& stream, const Tensor& x, const Ten
                                 const EpilogueGrad& grad, const Tensor& grad_x,
                                 const Tensor& grad_weight) {
   require_kernel(stream, x, weight);
-  const auto grad_z = cuda::prepare(stream, View::of_matrix(grad.grad_out),
-                                    {.split = bool(grad_x), .transposed = bool(grad_weight)}, grad);
+  const auto grad_z = cuda::prepare(
+      stream, View::of_matrix(grad.grad_out),
+      {.split = static_cast<bool>(grad_x), .transposed = static_cast<bool>(grad_weight)}, grad);
   if (grad_weight) multiply(stream, Order::split_by_raw, x, grad_z.transposed, {}, grad_weight);
   if (grad_x) multiply(stream, Order::split_by_raw, weight, grad_z.split, {}, grad_x);
 }

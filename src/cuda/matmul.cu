@@ -51,7 +51,7 @@ void launch_tiles(const Stream& stream, const Matmul& matmul) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
     allowed_on_device = stream.device;
   }
-  launch_kernel(stream, kernel, std::min(matmul.tasks, device_of(stream).multiprocessors),
+  launch_kernel(stream, kernel, std::min<Index>(matmul.tasks, device_of(stream).multiprocessors),
                 kMatmulThreads, kBytes, &matmul);
 }
 
@@ -94,8 +94,14 @@ void matmul(const Stream& stream, Order order, const Boxes& raw, const SplitMatr
                       out.columns.size,
                       out.rows.inner_stride};
   const Index pitch = round_up(output.columns, 2);
-  Matmul matmul{raw,          split,     output,     output.rows * pitch, tiles * slices,
-                slice_blocks, raw_tiles, split_tiles};
+  Matmul matmul{raw,
+                split,
+                output,
+                output.rows * pitch,
+                static_cast<unsigned>(tiles * slices),
+                slice_blocks,
+                raw_tiles,
+                split_tiles};
   Workspace<float2> partial;
   if (slices > 1 || !takes_pairs(out, output)) {
     partial = {stream, slices * matmul.slice_stride / 2};

@@ -17,8 +17,22 @@ struct Output {
   Index pitch;
 };
 
-// A thread's sums[4c + 2r + e] belongs to the raw operand's line `raw + r` and the split one's row
-// `split + 8c + e`. With kSplitFirst, the latter is the output's row.
+// Two of a thread's sums that are neighbours in the output, and where, relative to its first.
+struct PairPlace {
+  int row, column, left, right;
+};
+
+// sums[4c + 2r + e] belongs to the raw operand's line r and the split one's row 8c + e. With
+// kSplitFirst, the latter is the output's row.
+template <bool kSplitFirst>
+XPUFUSE_DEVICE PairPlace place_of(int pair) {
+  const int eighth = pair / 2;
+  const int odd = pair % 2;
+  if (kSplitFirst) return {8 * eighth + odd, 0, 4 * eighth + odd, 4 * eighth + odd + 2};
+  return {odd, 8 * eighth, 2 * pair, 2 * pair + 1};
+}
+
+// `raw` and `split` are the thread's first line and row of the two operands.
 template <bool kSplitFirst, std::size_t kSums>
 XPUFUSE_DEVICE void write_tile(const Output& output, Index slice_offset, int raw, int split,
                                std::array<float, kSums>& sums) {
@@ -28,12 +42,9 @@ XPUFUSE_DEVICE void write_tile(const Output& output, Index slice_offset, int raw
   const auto for_each_pair = [&](const auto& visit) {
 #pragma unroll
     for (int pair = 0; pair < kSums / 2; ++pair) {
-      const int row = pair % 2 + (kSplitFirst ? pair / 2 * 8 : 0);
-      const int column = kSplitFirst ? 0 : pair / 2 * 8;
-      const int left = kSplitFirst ? pair / 2 * 4 + pair % 2 : 2 * pair;
+      const auto [row, column, left, right] = place_of<kSplitFirst>(pair);
       if (row < output.rows - first_row && column < output.columns - first_column) {
-        visit(sums[left], sums[left + (kSplitFirst ? 2 : 1)], first + row * output.pitch + column,
-              first_column + column);
+        visit(sums[left], sums[right], first + row * output.pitch + column, first_column + column);
       }
     }
   };

@@ -1,5 +1,5 @@
-// Which problems the kernels take. The thresholds are where `python -m benchmarks --device cuda
-// --force` shows them overtaking PyTorch, Python's share of a call included.
+// Which problems the kernels take. Below the thresholds PyTorch needs a few tens of microseconds,
+// which is less than our launches cost the host.
 #include <algorithm>
 
 #include "core/shapes.h"

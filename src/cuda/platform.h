@@ -4,37 +4,35 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <array>
 #include <cstdint>
 
 #include "cuda/runtime.h"
 
-#ifndef RES
-#define RES 2
-#define LOADS 4
-#endif
 #define XPUFUSE_DEVICE __device__ __forceinline__
 
 namespace xpufuse::gpu {
 
 inline constexpr int kGroupSize = 256;
-inline constexpr int kLoadsInFlight = LOADS;
-// On one multiprocessor, which leaves each thread 64 registers.
-inline constexpr int kResidentGroups = RES;
+inline constexpr int kLoadsInFlight = 4;
+// On one multiprocessor, which leaves each thread 80 registers.
+inline constexpr int kResidentGroups = 3;
 inline constexpr std::size_t kMostKernelBytes = 4096;
 
+// NOLINTBEGIN(readability-convert-member-functions-to-static): in SYCL they need the object.
 class WorkGroup {
  public:
   XPUFUSE_DEVICE explicit WorkGroup(float* local) : local_(local) {}
 
-  static XPUFUSE_DEVICE std::int64_t id() { return blockIdx.x; }
-  static XPUFUSE_DEVICE int item() { return static_cast<int>(threadIdx.x); }
-  static XPUFUSE_DEVICE int lanes() { return 32; }
-  static XPUFUSE_DEVICE int lane() { return static_cast<int>(threadIdx.x % 32); }
-  static XPUFUSE_DEVICE int sub_group() { return static_cast<int>(threadIdx.x / 32); }
-  static XPUFUSE_DEVICE void barrier() { __syncthreads(); }
+  XPUFUSE_DEVICE std::int64_t id() const { return blockIdx.x; }
+  XPUFUSE_DEVICE int item() const { return static_cast<int>(threadIdx.x); }
+  XPUFUSE_DEVICE int lanes() const { return 32; }
+  XPUFUSE_DEVICE int lane() const { return static_cast<int>(threadIdx.x % 32); }
+  XPUFUSE_DEVICE int sub_group() const { return static_cast<int>(threadIdx.x / 32); }
+  XPUFUSE_DEVICE void barrier() const { __syncthreads(); }
   [[nodiscard]] XPUFUSE_DEVICE float* local() const { return local_; }
 
-  static XPUFUSE_DEVICE float sub_group_sum(float value) {
+  XPUFUSE_DEVICE float sub_group_sum(float value) const {
 #pragma unroll
     for (int mask = 16; mask > 0; mask /= 2) value += __shfl_xor_sync(~0U, value, mask);
     return value;
@@ -43,6 +41,7 @@ class WorkGroup {
  private:
   float* local_;
 };
+// NOLINTEND(readability-convert-member-functions-to-static)
 
 XPUFUSE_DEVICE float from_float16(std::uint16_t bits) {
   return __half2float(__ushort_as_half(bits));
@@ -64,7 +63,7 @@ XPUFUSE_DEVICE void await_earlier_kernels() {
 template <class Kernel>
 __global__ void __launch_bounds__(kGroupSize, kResidentGroups)
     run_groups(const __grid_constant__ Kernel kernel) {
-  __shared__ float4 local[Kernel::kLocalFloats / 4 + 1];
+  __shared__ std::array<float4, Kernel::kLocalFloats / 4 + 1> local;
   await_earlier_kernels();
   kernel(WorkGroup(&local[0].x));
 }

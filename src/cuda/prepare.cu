@@ -43,7 +43,7 @@ XPUFUSE_DEVICE void write_split(const SplitMatrix& out, const Patch& patch, int 
     char* high = out.high_part(block, row, 4 * across);
     *reinterpret_cast<uint2*>(high) = {first.high, second.high};
     *reinterpret_cast<uint2*>(high + SplitMatrix::kLowOffset) = {first.low, second.low};
-    if (across == 0) out.units[out.line(block, row)] = scale.unit();
+    if (across == 0) out.unit(block, row) = scale.unit();
   }
 }
 
@@ -195,7 +195,7 @@ Prepared prepare(const Stream& stream, const View& source, Forms forms, const Ep
   result.aligned = copied ? copy : source;
 
   const auto* pre_activation = static_cast<const float*>(grad.pre_activation.data);
-  const auto run = [&]<bool kVectors>() {
+  const auto run = [&]<bool kVectors> {
     gpu::launch(
         stream, row_tiles * column_tiles,
         PrepareTile<kVectors>{source, pre_activation, grad.activation, Divisor(column_tiles), copy,

@@ -60,6 +60,10 @@ struct SplitMatrix {
   [[nodiscard]] XPUFUSE_DEVICE gpu::Index line(int block, int row) const {
     return gpu::Index{block} * padded_rows + row;
   }
+  // Of every sixteen rows, the four whose sums one thread holds have their units side by side.
+  [[nodiscard]] XPUFUSE_DEVICE float& unit(int block, int row) const {
+    return units[line(block, (row & ~14) | (row & 6) << 1 | (row & 8) >> 2)];
+  }
   [[nodiscard]] XPUFUSE_DEVICE char* high_part(int block, int row, int index) const {
     return parts + line(block, row & ~7) * kRowBytes + (row & 7) * 128 +
            ((index * 2) ^ ((row & 7) * 16));

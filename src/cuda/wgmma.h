@@ -16,6 +16,7 @@ XPUFUSE_DEVICE std::uint64_t describe_tile(SharedAddress address, std::uint32_t 
   return kSwizzle128 | std::uint64_t{group_stride >> 4U} << 32U | (address & 0x3FFFFU) >> 4U;
 }
 
+// NOLINTBEGIN(misc-const-correctness): it does not see that these statements write.
 // Keeps the compiler from moving a use of these registers across this point.
 template <std::size_t kCount>
 XPUFUSE_DEVICE void pin(std::array<float, kCount>& values) {
@@ -27,6 +28,7 @@ XPUFUSE_DEVICE void pin(Fragment& fragment) {
 #pragma unroll
   for (std::uint32_t& word : fragment) asm volatile("" : "+r"(word)::"memory");
 }
+// NOLINTEND(misc-const-correctness)
 
 XPUFUSE_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 XPUFUSE_DEVICE void commit_products() {

@@ -30,9 +30,9 @@ struct ChannelWalk {
   static constexpr int kWidth = Access::kWidth;
   static constexpr int kSums = Body::kSums;
   static constexpr int kLocalFloats = kSums * kWidth * kGroupSize;
-  static constexpr int kLoads = Access::kLoads;
   using Totals = std::array<float, kSums + (kSums == 0)>;
   static constexpr bool kAhead = kLoadsInFlight > 1;
+  static constexpr int kLoads = Access::kLoads * (kAhead && Body::kInputs == 1 ? 2 : 1);
   using Sums = std::array<Totals, kWidth>;
   using Channels = std::array<typename Body::Channel, kWidth>;
   using Batch = std::array<std::array<typename Access::Loaded, Body::kInputs>, kLoads>;

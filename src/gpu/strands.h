@@ -22,7 +22,6 @@ struct Strand {
 // work-group takes a run of `columns` vectors of channels. Otherwise it takes kPlanarRuns runs of
 // one channel each.
 struct Strands {
-  static constexpr int kMostSteps = 16;
   static constexpr int kMostColumns = 64;
   static constexpr int kPlanarRuns = 4;
   static constexpr int kPlanarItems = kGroupSize / kPlanarRuns;
@@ -33,20 +32,24 @@ struct Strands {
   Index column_blocks = 0, run_length = 0, runs = 0, groups = 0;
 
   Strands(const ChannelLayout& layout, int width, int resident) : layout(layout), width(width) {
-    const Index vectors = layout.samples * layout.channels * layout.positions / width;
-    // Long strands repay looking up their channels, so long as they still fill the device.
-    const Index steps =
-        std::clamp<Index>(ceil_div(vectors, Index{kGroupSize} * resident), 4, kMostSteps);
     if (layout.channels_last) {
       columns = static_cast<int>(even_block(layout.channels / width, kMostColumns, 1));
       rows = kGroupSize / columns;
       column_blocks = ceil_div(layout.channels / width, columns);
     }
-    const Index positions_a_step = layout.channels_last ? rows : kPlanarItems * width;
-    run_length = even_block(layout.positions, steps * positions_a_step, positions_a_step);
+    const auto groups_for = [&](Index count) {
+      return layout.channels_last ? layout.samples * count * column_blocks
+                                  : ceil_div(layout.samples * layout.channels * count, kPlanarRuns);
+    };
+    // Short strands even out the end of a pass, and long ones repay looking up their channels,
+    // which weighs more on 16-bit data. Near that length, fill the device a whole number of times.
+    const Index steps = layout.dtype == DType::float32 ? 16 : 64;
+    const Index step = layout.channels_last ? rows : kPlanarItems * width;
+    const Index slots = round_up(groups_for(ceil_div(layout.positions, steps * step)), resident);
+    const Index fitting = std::max<Index>(slots / std::max<Index>(groups_for(1), 1), 1);
+    run_length = std::max(round_up(ceil_div(layout.positions, fitting), step), 4 * step);
     runs = ceil_div(layout.positions, run_length);
-    groups = layout.channels_last ? layout.samples * runs * column_blocks
-                                  : ceil_div(layout.samples * layout.channels * runs, kPlanarRuns);
+    groups = groups_for(runs);
   }
 
   [[nodiscard]] XPUFUSE_DEVICE int length_of(Index run) const {

@@ -142,3 +142,21 @@ def test_autocast_gives_a_weight_its_gradient_unrounded(target):
     exact = evaluate_exactly(problem.stock, tensors)
     for name in ("grad_weight", "grad_bias"):
         assert (ours[name].cpu() - exact[name]).norm() < 1e-6 * exact[name].norm()
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        problems.linear((320, 4096), 320),
+        problems.linear((2048, 1024), 2048),
+        problems.conv2d((16, 96, 32, 32), 96, padding=1, channels_last=problems.ALL_IMAGES),
+    ],
+    ids=["sliced", "linear", "conv2d"],
+)
+def test_products_that_fill_the_gpu_repeat_bit_for_bit(target, hopper, problem):
+    """A race in the pipeline shows only under load, and only now and then."""
+    tensors = problem.sample("cuda")
+    first = evaluate(problem.fused, tensors)
+    for _ in range(300):
+        again = evaluate(problem.fused, tensors)
+        assert all(map(torch.equal, first.values(), again.values()))

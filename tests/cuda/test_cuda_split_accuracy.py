@@ -1,5 +1,7 @@
 """The split product against SGEMM, both judged by fp64."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,7 +50,10 @@ def assert_as_good_as_sgemm(*operands, across=(None, None, None)):
 
 
 def shapes_that_sum_over(length):
-    return [(192, length, 160), (192, 160, length), (length, 192, 160)]
+    """The smallest that the split takes unforced. With few outputs SGEMM sums in slices, which is
+    when it is most accurate."""
+    side = math.ceil(math.sqrt(4e8 / length) / 8) * 8
+    return [(side, length, side), (side, side, length), (length, side, side)]
 
 
 @pytest.mark.parametrize("length", LENGTHS)
@@ -56,7 +61,8 @@ def shapes_that_sum_over(length):
 def test_random_data(length, prepare):
     for rows, inputs, outputs in shapes_that_sum_over(length):
         operands = normal(rows, inputs), normal(outputs, inputs), normal(rows, outputs)
-        assert_as_good_as_sgemm(*map(prepare, operands))
+        with xpufuse.force_kernels(False):
+            assert_as_good_as_sgemm(*map(prepare, operands))
 
 
 @pytest.mark.parametrize("length", LENGTHS)
@@ -75,7 +81,8 @@ def test_activations_and_gradients_of_a_network_in_training(length, activation):
             z.retain_grad()
             F.cross_entropy(last(act(z)), data[:, :10].argmax(1), label_smoothing=0.1).backward()
             optimizer.step()
-        assert_as_good_as_sgemm(x, middle.weight, z.grad)
+        with xpufuse.force_kernels(False):
+            assert_as_good_as_sgemm(x, middle.weight, z.grad)
 
 
 def spread(tensor, dim, exponent=10):

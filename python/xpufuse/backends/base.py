@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 # The kernel that would run, if any, and why it cannot or should not.
@@ -38,4 +37,4 @@ class Backend(ABC):
 
     def empty(self, like: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
         """A dense tensor with the dtype and device of `like`."""
-        return torch.empty_strided(shape, strides, dtype=like.dtype, device=like.device)
+        return like.new_empty_strided(shape, strides)

@@ -14,8 +14,11 @@ def print_comparison(comparison: Comparison) -> None:
     for result in comparison.timed:
         print_kernels(result.kernels)
 
-    table = Table("Mode", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     errors = any(result.gradient_error is not None for result in comparison.timed)
+    padding = 0 if errors else (0, 1)  # so that one more column still fits in 80
+    table = Table(
+        "Mode", box=box.SIMPLE_HEAD, padding=padding, pad_edge=False, collapse_padding=True
+    )
     for heading in (*COLUMNS, "Error") if errors else COLUMNS:
         table.add_column(heading, justify="right", overflow="fold")
     for result in comparison.results:
