@@ -16,12 +16,16 @@ test-sycl: test-sycl-cpp test-sycl-python ## Test the Intel GPU back end on SYCL
 sycl-toolchain: tools test-deps
 	scripts/install_sycl_toolchain.sh $(PY) $(SYCL)
 
-sycl-build: sycl-toolchain
-	$(PIP) --python $(SYCL_PY) install --no-build-isolation --no-deps --ignore-installed -e . \
+sycl-build: sycl-toolchain $(SYCL)/installed
+
+$(SYCL)/installed: $(NATIVE_SOURCES) make/sycl.mk | sycl-toolchain
+	env -u TORCH_XPU_ARCH_LIST \
+		$(PIP) --python $(SYCL_PY) install --no-build-isolation --no-deps --ignore-installed -e . \
 		-Cbuild-dir=$(SYCL_BUILD) -Ccmake.define.XPUFUSE_SYCL=ON -Ccmake.define.XPUFUSE_TESTS=ON \
 		-Ccmake.define.XPUFUSE_CPU=OFF -Ccmake.define.XPUFUSE_CUDA=OFF \
 		-Ccmake.define.XPUFUSE_ICPX=$(SYCL)/compiler/bin/icpx \
 		-Ccmake.define.XPUFUSE_OCLOC=$(SYCL)/ocloc/bin/ocloc
+	@touch $@
 
 test-sycl-cpp: sycl-build
 	$(VENV)/bin/cmake --build $(SYCL_BUILD) --target sycl_tests sycl_sanitized_tests

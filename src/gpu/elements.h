@@ -81,21 +81,28 @@ struct VectorAccess {
   static constexpr int kLoads = kLoadsInFlight == 1 ? 1 : kLoadsInFlight * 2 / DTypes::kWords;
   using Values = std::array<float, kWidth>;
   using Loaded = std::array<std::uint32_t, kWidth>;
+#ifdef SYCL_LANGUAGE_VERSION
+  // SYCL copies a struct with memcpy, which its address sanitizer does not check.
+  using Wide = std::uint32_t __attribute__((vector_size(16)));
+  using Narrow = std::uint32_t __attribute__((vector_size(8)));
+#else
   struct alignas(16) Wide {
     Loaded words;
   };
   struct alignas(8) Narrow {
     std::uint32_t first, second;
   };
+#endif
 
   static XPUFUSE_DEVICE Loaded load(Elements from, Index index) {
     if (DTypes::of(from) == DType::float32) {
       const Wide wide = *reinterpret_cast<const Wide*>(static_cast<float*>(from.data) + index);
-      return wide.words;
+      return __builtin_bit_cast(Loaded, wide);
     }
     const Narrow pairs =
         *reinterpret_cast<const Narrow*>(static_cast<std::uint16_t*>(from.data) + index);
-    return {pairs.first, pairs.second};
+    const auto words = __builtin_bit_cast(std::array<std::uint32_t, 2>, pairs);
+    return {words[0], words[1]};
   }
 
   static XPUFUSE_DEVICE Values convert(Elements from, const Loaded& loaded) {
@@ -125,7 +132,8 @@ struct VectorAccess {
 
   static XPUFUSE_DEVICE Narrow pack(const Values& values, DType dtype) {
     const auto half = [dtype](float value) -> std::uint32_t { return narrow(value, dtype); };
-    return {half(values[0]) | half(values[1]) << 16U, half(values[2]) | half(values[3]) << 16U};
+    return Narrow{half(values[0]) | half(values[1]) << 16U, half(values[2]) | half(values[3])
+                                                                                  << 16U};
   }
 };
 

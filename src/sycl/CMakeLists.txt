@@ -78,9 +78,10 @@ endif()
 xpufuse_add_sycl_library(xpufuse_sycl SUB_GROUP_SIZE ${XPUFUSE_SYCL_SUB_GROUP_SIZE}
   FLAGS -O2 ${targets} LINK_FLAGS ${devices})
 
-# For the tests, which thereby cover the other size of sub-group too.
+# For the tests, which thereby cover the other size of sub-group too. Above -O0 the CPU device takes
+# many minutes to compile the checks, and at -O0 every variable would be checked as private memory.
 xpufuse_add_sycl_library(xpufuse_sycl_sanitized SUB_GROUP_SIZE 32
-  FLAGS -O1 -Xarch_device -fsanitize=address)
+  FLAGS -O0 -Xarch_device -fsanitize=address -Xarch_device -mllvm=-asan-spir-privates=0)
 set_target_properties(xpufuse_sycl_sanitized PROPERTIES EXCLUDE_FROM_ALL ON)
 
 # First <prefix>/lib, where torch's wheel puts the runtime, as seen from site-packages/xpufuse.

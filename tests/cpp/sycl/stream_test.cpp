@@ -91,6 +91,7 @@ TEST_P(SyclStream, HasASanitizerThatSeesAnOverrun) {
     epilogue_forward(stream(), z, {}, one_row_short);
     device_queue().wait();
   };
+  // Of whole vectors, which are the easier accesses for it to miss.
   EXPECT_DEATH(overrun(), "out-of-bounds");
 }
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
+from xpufuse.recording import record
 from xpufuse.testing.conformance.cases import HALF_DTYPES, NORMS, OPERATORS, PATHS
 from xpufuse.testing.conformance.check import Section, Target, named, require
 from xpufuse.testing.conformance.harness import (
@@ -128,7 +129,18 @@ def checkpointing(target: Target, problem: Problem, reentrant: bool) -> None:
         out = checkpoint(block, *leaves.values(), use_reentrant=reentrant)
         out.backward(tensors["grad"])
     results = {"out": out, **_gradients(leaves)}
-    require_same_results(results, verify(target, problem), "when checkpointed")
+    expected = verify(target, problem)
+    if reentrant:
+        # Its first pass runs without gradients.
+        expected["out"] = _expected_without_gradients(target, problem, expected["out"])
+    require_same_results(results, expected, "when checkpointed")
+
+
+def _expected_without_gradients(target: Target, problem: Problem, trained: Tensor) -> Tensor:
+    """Training's output, unless the activation is oneDNN's own, which rounds in another way."""
+    with record() as calls:
+        out = verify(target, problem, needs=(), passes=(FORWARD,))["out"]
+    return out if calls[-1].implementation == "onednn" else trained
 
 
 @section.check(PATHS)
@@ -149,7 +161,8 @@ def without_gradients(target: Target, problem: Problem, mode: type[torch.no_grad
     with expecting(target, problem, (FORWARD,)), mode():
         out = problem.fused({**leaves, "x": leaves["x"].clone()})
     require(not out.requires_grad, "the output requires a gradient")
-    require_identical("out", out, verify(target, problem)["out"])
+    trained = verify(target, problem)["out"]
+    require_identical("out", out, _expected_without_gradients(target, problem, trained))
 
 
 @section.check(PATHS, named(None, "gelu"))

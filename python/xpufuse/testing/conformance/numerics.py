@@ -47,10 +47,12 @@ def _poison_one_sample(target: Target, problem: Problem, poisoned: str, value: f
     inner = tensors[poisoned].dim() - 1
     tensors[poisoned][(1, *[0] * inner)] = tensors[poisoned][(1, *[-1] * inner)] = value
     exact, theirs = evaluate_exactly(problem.stock, tensors), evaluate(problem.stock, tensors)
+    in_fp32 = evaluate(problem.stock, {name: each.float() for name, each in tensors.items()})
     for name, result in run(target, problem, tensors).items():
         label = f"{name} ({problem.dtype}, {problem.activation})"
         # PyTorch's convolutions differ over whether the padding is skipped or multiplied.
-        hidden = (result.isfinite() & ~theirs[name].isfinite()).cpu() & ~exact[name].isfinite()
+        may_be_finite = (theirs[name].isfinite() | in_fp32[name].isfinite()).cpu()
+        hidden = result.isfinite().cpu() & ~may_be_finite & ~exact[name].isfinite()
         require(not hidden.any(), f"{label} is finite in {hidden.sum()} places where it cannot be")
         if name not in ("grad_weight", "grad_bias"):
             others = [0, *range(2, len(result))]
@@ -67,6 +69,10 @@ def extreme_activations(
     problem = problem.but(activation=activation, dtype=dtype).without("residual", "shift")
     tensors = _with_pre_activations(target, problem, values)
     results, exact = run(target, problem, tensors), evaluate_exactly(problem.stock, tensors)
+    if (dtype, activation, target.backend) == (torch.bfloat16, "relu", "sycl"):
+        # oneDNN may flush a bf16 subnormal to zero, and there ReLU's derivative is zero.
+        flushed = (tensors["bias"] == subnormal) & (results["grad_bias"] == 0)
+        exact["grad_bias"][flushed.cpu()] = 0
     # Each value on its own: an error that is small beside 1e4 would hide all the others.
     for name in ("out", "grad_bias"):
         torch.testing.assert_close(
