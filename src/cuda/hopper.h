@@ -15,17 +15,13 @@ XPUFUSE_DEVICE float2 load_shared_pair(SharedAddress address) {
   return pair;
 }
 
-XPUFUSE_DEVICE float4 load_shared_quad(SharedAddress address) {
+// Stays where it is written, where an ordinary load would move down to its use.
+XPUFUSE_DEVICE float4 load_now(const float* address) {
   float4 quad;
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(quad.x), "=f"(quad.y), "=f"(quad.z), "=f"(quad.w)
-               : "r"(address));
+               : "l"(address));
   return quad;
-}
-
-// The copy engine does not otherwise wait for a thread's ordinary accesses to shared memory.
-XPUFUSE_DEVICE void order_before_copies() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // A phase ends when all its arrivals, and all the bytes that they announced, have come.
@@ -34,7 +30,7 @@ struct Barrier {
 
   XPUFUSE_DEVICE void initialize(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
-    order_before_copies();
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
   XPUFUSE_DEVICE void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");

@@ -57,6 +57,17 @@ struct RawBlock {
   }
 };
 
+// The units of the split operand's rows whose sums this thread holds.
+template <int kColumns>
+XPUFUSE_DEVICE std::array<float4, kColumns / 16> load_units(const float* units, Place place) {
+  std::array<float4, kColumns / 16> columns;
+#pragma unroll
+  for (int group = 0; group < kColumns / 16; ++group) {
+    columns[group] = load_now(units + 16 * group + 4 * place.pair);
+  }
+  return columns;
+}
+
 struct SplitBlock {
   static constexpr int kSteps = kBlock / 16;
   std::array<Fragment, kSteps> high, low;
@@ -100,16 +111,9 @@ struct SplitBlock {
 
   // Undoes both scales, and goes on summing in ordinary fp32, which rounds to nearest.
   template <std::size_t kSums>
-  XPUFUSE_DEVICE void add_products(std::array<float, kSums>& products, SharedAddress split_units,
-                                   Place place, std::array<float, kSums>& sums) const {
-    // These load while the tensor cores still work.
-    std::array<float4, kSums / 8> columns;
-#pragma unroll
-    for (int group = 0; group < kSums / 8; ++group) {
-      columns[group] = load_shared_quad(split_units + 64 * group + 16 * place.pair);
-    }
-    await_products();
-    pin(products);
+  XPUFUSE_DEVICE void add_products(const std::array<float, kSums>& products,
+                                   const std::array<float4, kSums / 8>& columns,
+                                   std::array<float, kSums>& sums) const {
 #pragma unroll
     for (int each = 0; each < kSums; ++each) {
       const auto [a, b, c, d] = columns[each / 8];

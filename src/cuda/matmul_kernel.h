@@ -38,8 +38,12 @@ XPUFUSE_DEVICE void consume(const Matmul& matmul, Ring<kColumns> ring, int half)
       await_turn(half);
       parts.start_products(products, ring.split());
       pass_turn(half);
-      parts.add_products(products, ring.units(), place, sums);
+      const Index first_unit = matmul.split.line(block, task.split_tile * kColumns);
+      const auto units = load_units<kColumns>(matmul.split.units + first_unit, place);
+      await_products();
+      pin(products);
       ring.release();
+      parts.add_products(products, units, sums);
     }
     write_tile<kOrder != Order::raw_by_split>(matmul.output, task.slice * matmul.slice_stride,
                                               task.raw_tile * kTileRows + half * kBlock + place.row,

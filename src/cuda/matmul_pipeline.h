@@ -32,15 +32,14 @@ struct Matmul {
   }
 };
 
-// A stage is four boxes of the raw operand, a tile of the split one, and that tile's units.
+// A stage is four boxes of the raw operand and a tile of the split one.
 template <int kColumns>
 struct Ring {
   static constexpr int kStages = kColumns > 96 ? 3 : 4;
   static constexpr int kSplitBytes = kColumns * SplitMatrix::kRowBytes;
-  static constexpr int kUnitBytes = kColumns * sizeof(float);
   static constexpr int kTileBytes = 4 * kBoxBytes + kSplitBytes;
   static constexpr int kSwizzlePeriod = 1024;
-  static constexpr int kSharedBytes = kStages * (kTileBytes + kUnitBytes + 16) + kSwizzlePeriod;
+  static constexpr int kSharedBytes = kStages * (kTileBytes + 16) + kSwizzlePeriod;
   static_assert(kTileBytes % kSwizzlePeriod == 0 && kSharedBytes <= 227 * 1024);
   static_assert(kTileRows == 2 * kBlock && kBlock == 2 * kChunk);
 
@@ -57,18 +56,14 @@ struct Ring {
     return base + stage * kTileBytes + index * kBoxBytes;
   }
   [[nodiscard]] XPUFUSE_DEVICE SharedAddress split() const { return box(4); }
-  [[nodiscard]] XPUFUSE_DEVICE SharedAddress units() const {
-    return base + kStages * kTileBytes + stage * kUnitBytes;
-  }
   [[nodiscard]] XPUFUSE_DEVICE Barrier filled() const {
-    return {base + kStages * (kTileBytes + kUnitBytes) + stage * 16};
+    return {base + kStages * kTileBytes + stage * 16};
   }
   [[nodiscard]] XPUFUSE_DEVICE Barrier emptied() const { return {filled().address + 8}; }
 
-  // By a whole warp. Without the fence, a load that is still waiting its turn behind the tensor
-  // cores could be overtaken by the copy that refills the stage.
+  // By a whole warp, after its products have ended. They needed all that it loaded, so no load can
+  // still be under way, for the copy that refills the stage to overtake.
   XPUFUSE_DEVICE void release() const {
-    order_before_copies();
     __syncwarp();
     if (threadIdx.x % 32 == 0) emptied().arrive();
   }
@@ -78,8 +73,7 @@ struct Ring {
 template <bool kSumsLines, int kColumns>
 XPUFUSE_DEVICE void produce(const Matmul& matmul, Ring<kColumns> ring, int box) {
   constexpr int kSplitBytes = Ring<kColumns>::kSplitBytes;
-  constexpr int kUnitBytes = Ring<kColumns>::kUnitBytes;
-  const int bytes = kBoxBytes + (box == 0 ? kSplitBytes : 0) + (box == 1 ? kUnitBytes : 0);
+  const int bytes = kBoxBytes + (box == 0 ? kSplitBytes : 0);
   for (unsigned number = blockIdx.x; number < matmul.tasks; number += gridDim.x) {
     const Task task = matmul.task(number);
     for (int block = task.first_block; block < task.end_block; ++block, ring.advance()) {
@@ -95,7 +89,6 @@ XPUFUSE_DEVICE void produce(const Matmul& matmul, Ring<kColumns> ring, int box) 
         copy_bytes(ring.split(), matmul.split.parts + row * SplitMatrix::kRowBytes, kSplitBytes,
                    filled);
       }
-      if (box == 1) copy_bytes(ring.units(), matmul.split.units + row, kUnitBytes, filled);
     }
   }
 }

@@ -8,7 +8,7 @@ from torch import nn
 
 import xpufuse
 from xpufuse import functional
-from xpufuse.testing.conformance import problems
+from xpufuse.testing.conformance import large, problems
 from xpufuse.testing.conformance.harness import evaluate, evaluate_exactly
 
 
@@ -160,3 +160,11 @@ def test_products_that_fill_the_gpu_repeat_bit_for_bit(target, hopper, problem):
     for _ in range(300):
         again = evaluate(problem.fused, tensors)
         assert all(map(torch.equal, first.values(), again.values()))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("operator", ["linear", "conv2d"])
+def test_split_products_of_more_than_2_to_the_31_elements(target, hopper, operator):
+    with xpufuse.record() as calls:
+        large.verify_at_both_ends(target, large.ENDS[operator])
+    assert {call.implementation for call in calls} == {"split"}

@@ -29,11 +29,6 @@ BUILDS = [
 ]
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: compiles, or starts other processes")
-    config.addinivalue_line("markers", "large: has over 2^31 elements, and needs 14 GB")
-
-
 def pytest_generate_tests(metafunc):
     if "target" in metafunc.fixturenames:
         once = any(map(metafunc.definition.get_closest_marker, ("slow", "large")))

@@ -35,7 +35,11 @@ ENDS = {
 
 @section.check(ENDS, large=True)
 def operators(target: Target, problem: Problem) -> None:
-    problem = problem.but(dtype=torch.bfloat16).without("residual", "shift")
+    verify_at_both_ends(target, problem.but(dtype=torch.bfloat16))
+
+
+def verify_at_both_ends(target: Target, problem: Problem) -> None:
+    problem = problem.without("residual", "shift")
     count, *sample = problem.shapes["x"]
     batch = 2**31 // math.prod(sample) + count // 2
     ends = [*range(count // 2), *range(batch - count // 2, batch)]
