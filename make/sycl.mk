@@ -31,8 +31,10 @@ test-sycl-cpp: sycl-build
 	$(VENV)/bin/cmake --build $(SYCL_BUILD) --target sycl_tests sycl_sanitized_tests
 	$(SYCL_ENV) $(VENV)/bin/ctest --test-dir $(SYCL_BUILD) -R '^sycl' -j $(JOBS) --output-on-failure
 
+# Tensors come from malloc here, whose heap would fragment and look like a leak.
 test-sycl-python: sycl-build
-	$(SYCL_ENV) XPUFUSE_BACKEND=sycl $(SYCL_PY) -m pytest tests/sycl $(PYTEST_ARGS)
+	$(SYCL_ENV) XPUFUSE_BACKEND=sycl MALLOC_MMAP_THRESHOLD_=1048576 \
+		$(SYCL_PY) -m pytest tests/sycl $(PYTEST_ARGS)
 
 lint-sycl: lint-tools sycl-build ## Run clang-tidy on the SYCL and shared GPU sources
 	$(TIDY) $(SYCL_BUILD) src/sycl src/gpu src/bindings/sycl_module.cpp tests/cpp/sycl
