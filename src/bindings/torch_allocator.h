@@ -36,7 +36,7 @@ class TorchAllocator : public Allocator {
 };
 
 // Adds Allocator(allocate). A stream that is made with one must keep it alive.
-inline void bind_torch_allocator(nanobind::module_& module) {
+inline void bind_torch_allocator(const nanobind::module_& module) {
   nanobind::class_<TorchAllocator>(module, "Allocator").def(nanobind::init<nanobind::object>());
 }
 

@@ -30,7 +30,7 @@ struct ChannelWalk {
   static constexpr int kWidth = Access::kWidth;
   static constexpr int kSums = Body::kSums;
   static constexpr int kLocalFloats = kSums * kWidth * kGroupSize;
-  using Totals = std::array<float, kSums + (kSums == 0)>;
+  using Totals = std::array<float, kSums == 0 ? 1 : kSums>;
   static constexpr bool kAhead = kLoadsInFlight > 1;
   static constexpr int kLoads = Access::kLoads * (kAhead && Body::kInputs == 1 ? 2 : 1);
   using Sums = std::array<Totals, kWidth>;
@@ -133,7 +133,7 @@ struct ChannelWalk {
     static_assert(kGroupSize / Strands::kMostColumns >= kWidth, "a row for each channel");
     const int i = group.item() / strands.columns;
     if (!strand.exists || i >= kWidth) return;
-    const float* column = group.local() + i * kGroupSize + group.item() % strands.columns;
+    const float* column = &group.local()[i * kGroupSize + group.item() % strands.columns];
     Totals totals{};
     for (int row = 0; row < strands.rows; ++row) {
 #pragma unroll

@@ -81,7 +81,8 @@ void Operators::epilogue_backward(const Stream& stream, const EpilogueGrad& grad
   const EpilogueBackward body{{Elements::of(grad.grad_out), Elements::of(pre_activation)},
                               grad.activation,
                               Elements::of(grad_z)};
-  const RunSums sums = walk_channels(stream, layout, body, {body.grad_z}, bool(grad.grad_bias));
+  const RunSums sums =
+      walk_channels(stream, layout, body, {body.grad_z}, static_cast<bool>(grad.grad_bias));
   sum_columns(stream, layout.channels,
               {ColumnSum{sums.memory.data(), 1, layout.samples * sums.strands.runs, layout.channels,
                          Elements::of(grad.grad_bias)}});

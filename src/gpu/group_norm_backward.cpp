@@ -69,7 +69,7 @@ struct FinishTerms {
 struct InputGradient {
   static constexpr int kInputs = 2;  // x, grad_out
   static constexpr int kSums = 0;
-  struct Channel : ChannelMap, GroupTerms {};
+  struct Channel : ChannelMap, GroupTerms {};  // NOLINT(misc-multiple-inheritance)
   std::array<Elements, kInputs> inputs;
   Normalizer normalizer;
   Activation activation;

@@ -26,9 +26,11 @@ target_link_libraries(xpufuse_sycl_host PRIVATE xpufuse_options xpufuse_sycl_run
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/gpu/*.cpp gather.cpp)
 set(platform XPUFUSE_GPU_PLATFORM="sycl/platform.h")
 
-# Never built: it tells clang-tidy and editors how to read the kernels.
+# Never built: it tells clang-tidy and editors how to read the kernels, as plain C++.
 add_library(xpufuse_sycl_kernels OBJECT EXCLUDE_FROM_ALL ${kernel_sources})
 target_compile_definitions(xpufuse_sycl_kernels PRIVATE ${platform} XPUFUSE_SUB_GROUP_SIZE=16)
+target_compile_options(xpufuse_sycl_kernels PRIVATE
+  -Wno-unknown-attributes -Wno-deprecated-declarations)
 target_link_libraries(xpufuse_sycl_kernels PRIVATE xpufuse_options xpufuse_sycl_runtime)
 
 execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-libgcc-file-name OUTPUT_VARIABLE libgcc)

@@ -35,10 +35,11 @@ class WorkGroup {
   float* local() const { return local_; }
 
   int lane() const { return static_cast<int>(item_.get_sub_group().get_local_linear_id()); }
-  static constexpr int lanes() { return kSubGroupSize; }
+  // NOLINTNEXTLINE(readability-convert-member-functions-to-static): kernels ask their group.
+  int lanes() const { return kSubGroupSize; }
   int sub_group() const { return static_cast<int>(item_.get_sub_group().get_group_linear_id()); }
   float sub_group_sum(float value) const {
-    return sycl::reduce_over_group(item_.get_sub_group(), value, sycl::plus<float>());
+    return sycl::reduce_over_group(item_.get_sub_group(), value, sycl::plus<>());
   }
 
  private:
