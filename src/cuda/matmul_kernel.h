@@ -30,6 +30,9 @@ XPUFUSE_DEVICE void consume(const Matmul& matmul, Ring<kColumns> ring, int half)
     std::array<float, kColumns / 2> sums{};
     std::array<float, kColumns / 2> products{};
     for (int block = task.first_block; block < task.end_block; ++block, ring.advance()) {
+      // From global memory, and so a whole block before they are needed.
+      const Index first_unit = matmul.split.line(block, task.split_tile * kColumns);
+      const auto units = load_units<kColumns>(matmul.split.units + first_unit, place);
       ring.filled().wait(ring.parity);
       RawBlock raw;
       raw.load<kOrder == Order::split_by_raw>(ring.box(2 * half), place);
@@ -38,8 +41,6 @@ XPUFUSE_DEVICE void consume(const Matmul& matmul, Ring<kColumns> ring, int half)
       await_turn(half);
       parts.start_products(products, ring.split());
       pass_turn(half);
-      const Index first_unit = matmul.split.line(block, task.split_tile * kColumns);
-      const auto units = load_units<kColumns>(matmul.split.units + first_unit, place);
       await_products();
       pin(products);
       ring.release();
