@@ -3,6 +3,7 @@
 #   compiler/  icpx, from conda-forge
 #   ocloc/     Intel's compiler for its GPUs, from Debian unstable, unless OCLOC names one
 #   venv/      the runtime wheels that torch's XPU build brings, oneDNN, and PYTHON's packages
+# shellcheck disable=SC2317 # The loop at the end calls each install_ function.
 set -euo pipefail
 
 usage="usage: ${0##*/} PYTHON FOLDER"

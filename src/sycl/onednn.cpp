@@ -77,7 +77,7 @@ dnnl::memory OneDnn::wrap(const dnnl::memory::desc& descriptor, void* data) cons
   dnnl::error::wrap_c_api(dnnl_sycl_interop_memory_create(&memory, descriptor.get(), engine_.get(),
                                                           dnnl_sycl_interop_usm, data),
                           "a tensor is not in the memory of the queue's context");
-  return {memory};
+  return dnnl::memory{memory};
 }
 
 void OneDnn::execute(const Stream& stream, const Step& step, Memories memories) const {
