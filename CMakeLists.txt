@@ -5,7 +5,7 @@ option(XPUFUSE_TESTS "Build the C++ tests" OFF)
 option(XPUFUSE_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(XPUFUSE_CPU "Build the CPU back end" ON)
 set(XPUFUSE_SYCL AUTO CACHE STRING "Build the Intel back end: ON, OFF, or AUTO for when icpx is found")
-set(XPUFUSE_CUDA OFF CACHE STRING "Build the NVIDIA back end: ON, OFF, or AUTO for when nvcc is found")
+set(XPUFUSE_CUDA AUTO CACHE STRING "Build the NVIDIA back end: ON, OFF, or AUTO for when nvcc is found")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

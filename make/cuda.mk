@@ -29,10 +29,9 @@ test-cuda-sanitize: cuda-build
 			$(CUDA_PYTEST) tests/cuda/test_cuda_kernels.py || exit; \
 	done
 
-check-cuda: tools ## Compile the CUDA code, and fail if a matrix kernel spills registers
-	$(CONFIGURE) $(CUDA)/check -DXPUFUSE_CUDA=ON -DXPUFUSE_CPU=OFF -DXPUFUSE_SYCL=OFF \
-		-DXPUFUSE_CUDA_ARCHITECTURES=75-real -DXPUFUSE_CUDA_FAIL_ON_SPILL=ON
-	$(VENV)/bin/cmake --build $(CUDA)/check
+check-cuda: build ## Compile the CUDA code, and fail if a matrix kernel spills registers
+	$(INSTALL) -Ccmake.define.XPUFUSE_CUDA=ON -Ccmake.define.XPUFUSE_CUDA_FAIL_ON_SPILL=ON
+	$(PY) -c 'import xpufuse._cuda'
 
 # clang does not take nvcc's flags, so it gets its own.
 lint-cuda: lint-tools ## Run clang-tidy on the CUDA sources
