@@ -1,5 +1,6 @@
 """The command line. It imports PyTorch only when a command runs, so that `--help` is quick."""
 
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -116,6 +117,8 @@ def run_selftest(options: SelftestOptions) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command. A failure that the user can put right ends in one line, not a traceback."""
+    # A scheduler's time limit keeps the results so far, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(arguments, prog_name="xpu-bench")
     except BenchError as error:

@@ -59,7 +59,7 @@ def bench(capsys):
 def bench_until_ctrl_c():
     """Runs a command line in a process of its own, and interrupts it when it prints `cue`."""
 
-    def run(command, cue):
+    def run(command, cue, how=signal.SIGINT):
         with subprocess.Popen(
             [sys.executable, "-u", "-m", "xpu_bench.cli", *shlex.split(command)],
             stdout=subprocess.PIPE,
@@ -70,7 +70,7 @@ def bench_until_ctrl_c():
         ) as child:
             try:
                 assert any(cue in line for line in child.stdout), child.stderr.read()
-                child.send_signal(signal.SIGINT)
+                child.send_signal(how)
                 # The workers share standard error, so this also waits for them to end.
                 out, err = child.communicate(timeout=60)
             finally:

@@ -1,3 +1,4 @@
+import signal
 import time
 
 import psutil
@@ -135,8 +136,9 @@ def test_peak_memory_sees_the_work_and_not_what_came_before():
     assert large - small == pytest.approx(200 << 20, rel=0.2)
 
 
-def test_ctrl_c_keeps_the_finished_rounds(bench_until_ctrl_c):
-    outcome = bench_until_ctrl_c(f"{COMPARE} --modes eager --rounds 100000", cue="Round 2 of")
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_keeps_the_finished_rounds(bench_until_ctrl_c, how):
+    outcome = bench_until_ctrl_c(f"{COMPARE} --modes eager --rounds 100000", "Round 2 of", how)
     assert outcome.status == 130
     assert "Traceback" not in outcome.err
     assert "Step ms" in outcome.out
