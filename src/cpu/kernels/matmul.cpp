@@ -1,5 +1,7 @@
 #include "cpu/kernels/matmul.h"
 
+#include <type_traits>
+
 #include "core/workspace.h"
 #include "cpu/kernels/matmul_blocking.h"
 #include "cpu/kernels/output.h"
@@ -11,6 +13,7 @@ namespace {
 
 // A larger output would only push the operands out of the caches.
 constexpr Index kLargestCachedOutput = 2 << 20;
+constexpr Index kLargestSharedLeft = 1 << 20;
 
 struct Product {
   Slab left;
@@ -18,6 +21,8 @@ struct Product {
   Output output;
   bool uncached;
   MatmulBlocking blocking;
+  // Every block of the left operand, if it was packed once for all the tasks.
+  const float* shared_left = nullptr;
 
   // Padded so that a tile's rows fall in different cache sets.
   [[nodiscard]] Index left_stride() const { return blocking.depth + kLineFloats; }
@@ -48,13 +53,12 @@ template <class Left>
 
 template <class Left>
 [[gnu::noinline]] void finish_tile(const Product& product, const Block& block, Index row,
-                                   Index column, Left left, const float* panel, float* sums,
-                                   Prefetcher& prefetcher) {
+                                   Index rows, Index column, Left left, const float* panel,
+                                   float* sums, Prefetcher& prefetcher) {
   const PartialSums earlier{sums, kTileColumns, block.started};
   const Index stride = product.right.width;
   const Index channel = block.first_column + column;
   const Index corner = (block.first_row + row) * stride + channel;
-  const Index rows = block.rows - row;
 
   if (product.uncached && channel + kTileColumns <= stride) {
     float* const out = product.output.out.floats() + corner;
@@ -65,7 +69,7 @@ template <class Left>
     return;
   }
   const Output& output = product.output;
-  for (Index r = 0; r < std::min(rows, kTileRows); ++r) {
+  for (Index r = 0; r < rows; ++r) {
     __builtin_prefetch(output.out.address(corner + r * stride), 1, 2);
   }
   multiply_tile(rows, left, panel, block.depth, prefetcher,
@@ -73,6 +77,13 @@ template <class Left>
                   output.write(corner + r * stride + c, channel + c, stride - channel - c,
                                earlier.total(r, c, sum));
                 });
+}
+
+// A very short tile would wait on its own sums, so the last two share their rows if they can.
+template <class Left>
+Index tile_height(Index rows_to_go) {
+  if (rows_to_go <= kTileRows) return rows_to_go;
+  return std::is_same_v<Left, ByRows> ? std::min(kTileRows, ceil_div(rows_to_go, 2)) : kTileRows;
 }
 
 // A few rows of the left operand stay in L1 while the right block streams past them from L2.
@@ -84,19 +95,44 @@ void multiply_block(const Product& product, const Block& block, const Slab& upco
                         block.depth);
   prefetcher.touch_each_run();
   Index tile = 0;
-  for (Index row = 0; row < block.rows; row += kTileRows) {
+  for (Index row = 0, rows = 0; row < block.rows; row += rows) {
+    rows = tile_height<decltype(left_at(0))>(block.rows - row);
     for (Index column = 0; column < block.columns; column += kTileColumns, ++tile) {
       const float* panel = block.right + column * block.depth;
       float* sums =
           block.started || !block.last ? block.sums + tile * kTileRows * kTileColumns : nullptr;
       if (block.last) {
-        finish_tile(product, block, row, column, left_at(row), panel, sums, prefetcher);
+        finish_tile(product, block, row, rows, column, left_at(row), panel, sums, prefetcher);
       } else {
-        accumulate_tile(block.rows - row, left_at(row), panel, block.depth, sums, block.started,
-                        prefetcher);
+        accumulate_tile(rows, left_at(row), panel, block.depth, sums, block.started, prefetcher);
       }
     }
   }
+}
+
+void pack_left(const Product& product, const Slab& left, float* packed) {
+  if (left.depth_stride == 1) {
+    pack_by_rows(left, packed, product.left_stride());
+  } else {
+    pack_by_columns(left, packed);
+  }
+}
+
+// With a small batch and a large weight, every task would pack the whole of the same left operand.
+Workspace<float> pack_left_once(const Stream& stream, const Product& product) {
+  const MatmulBlocking& blocking = product.blocking;
+  const Index blocks = ceil_div(product.left.depth, blocking.depth);
+  if (product.left.width > blocking.task_rows || product.right.width <= blocking.task_columns ||
+      blocks < 2 || blocks * product.left_floats() > kLargestSharedLeft) {
+    return {};
+  }
+  Workspace<float> packed(stream, blocks * product.left_floats());
+  parallel_for(stream.threads, blocks, [&](Index block, int /*thread*/) {
+    pack_left(product,
+              product.left.part(0, product.left.width, block * blocking.depth, blocking.depth),
+              &packed[block * product.left_floats()]);
+  });
+  return packed;
 }
 
 void run_task(const Product& product, Index first_row, Index first_column, Index columns,
@@ -106,17 +142,17 @@ void run_task(const Product& product, Index first_row, Index first_column, Index
   const Slab right = product.right.part(first_column, columns, 0, total_depth);
   const bool by_rows = product.left.depth_stride == 1;
   const Index left_stride = product.left_stride();
-  float* const packed_left = memory;
-  float* const packed_right = packed_left + product.left_floats();
+  float* const packed_right = memory + product.left_floats();
   float* const sums = packed_right + product.right_floats();
 
   // An empty depth still takes one turn, for the epilogue.
   for (Index k = 0; k == 0 || k < total_depth; k += depth) {
     const Slab left = product.left.part(first_row, task_rows, k, depth);
-    if (by_rows) {
-      pack_by_rows(left, packed_left, left_stride);
+    const float* packed_left = memory;
+    if (product.shared_left != nullptr) {
+      packed_left = product.shared_left + k / depth * product.left_floats();
     } else {
-      pack_by_columns(left, packed_left);
+      pack_left(product, left, memory);
     }
 
     for (Index column = 0; column < right.width; column += block_columns) {
@@ -166,11 +202,14 @@ void matmul(const Stream& stream, const Tensor& left, const Tensor& right, const
   const Index columns = out.shape[1];
   const Index depth = left.shape[1];
   const Output output(epilogue, out);
-  const Product product{{Elements(left), rows, depth, left.strides[0], left.strides[1]},
-                        {Elements(right), columns, depth, right.strides[1], right.strides[0]},
-                        output,
-                        should_bypass_caches(output, out),
-                        MatmulBlocking::choose(rows, columns, depth, stream.threads)};
+  Product product{{Elements(left), rows, depth, left.strides[0], left.strides[1]},
+                  {Elements(right), columns, depth, right.strides[1], right.strides[0]},
+                  output,
+                  should_bypass_caches(output, out),
+                  MatmulBlocking::choose(rows, columns, depth, stream.threads)};
+
+  const Workspace<float> shared_left = pack_left_once(stream, product);
+  product.shared_left = shared_left.data();
 
   const Index per_thread =
       round_up(product.left_floats() + product.right_floats() + product.sum_floats(), kLineFloats);

@@ -10,7 +10,7 @@ namespace xpufuse::cpu::XPUFUSE_ISA {
 
 struct MatmulBlocking {
   Index task_rows;      // A task computes task_rows × task_columns of the output,
-  Index task_columns;   // over the whole depth, sharing nothing with other tasks.
+  Index task_columns;   // over the whole depth, writing nothing that others read.
   Index depth;          // It sums this much of the depth in registers,
   Index block_columns;  // against a packed block of the right operand that stays in L2.
 
