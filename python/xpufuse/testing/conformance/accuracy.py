@@ -24,6 +24,7 @@ MATRICES = {
     "over_1024_each_way": linear((1031, 1027), 1029),
     "large_output": linear((1500, 33), 1450),
     "large_weight": linear((13, 1450), 1500),
+    "wide_weight_gradient": linear((300, 1100), 40),
     "vector": linear((300,), 70),
     "batched": linear((3, 5, 7, 45), 35),
 }
