@@ -20,7 +20,9 @@ def gradient_error(trainer: Trainer, batch: Batch) -> float:
     trainer.optimizer.zero_grad()
     exact_model = copy.deepcopy(trainer.model).double()
     exact_batch = (each.double() if each.is_floating_point() else each for each in batch)
-    torch.autograd.backward(trainer.workload.loss(exact_model, *exact_batch))
+    # Timing every fp64 algorithm would take longer than this one pass.
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+        torch.autograd.backward(trainer.workload.loss(exact_model, *exact_batch))
     torch.autograd.backward(trainer.loss(batch) * LOSS_SCALE)
 
     errors, norms = [], []
