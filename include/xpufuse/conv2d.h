@@ -24,6 +24,7 @@ struct Conv2dProblem {
   Conv2dGeometry geometry{};
   bool channels_last = true;
 
+  static Conv2dProblem of(const Tensor& x, const Tensor& weight, const Conv2dGeometry& geometry);
   [[nodiscard]] Shape out() const;
 };
 

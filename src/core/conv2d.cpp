@@ -31,8 +31,7 @@ void check_product(const Checks& check, const Stream& stream, const Tensor& x, c
   check.dense("weight", weight);
   check.dtype("weight", weight, x.dtype);
 
-  const Conv2dProblem problem{x.dtype, shape_of(x), shape_of(weight), geometry,
-                              x.is_channels_last()};
+  const auto problem = Conv2dProblem::of(x, weight, geometry);
   check_geometry(check, problem);
   if (x.shape[1] != weight.shape[1] * geometry.groups || weight.shape[0] % geometry.groups != 0) {
     check.fail("x is " + describe(x) + ", which weight " + describe(weight) + " in " +
@@ -47,6 +46,11 @@ void check_product(const Checks& check, const Stream& stream, const Tensor& x, c
 }
 
 }  // namespace
+
+Conv2dProblem Conv2dProblem::of(const Tensor& x, const Tensor& weight,
+                                const Conv2dGeometry& geometry) {
+  return {x.dtype, shape_of(x), shape_of(weight), geometry, x.is_channels_last()};
+}
 
 Conv2dProblem::Shape Conv2dProblem::out() const {
   Shape shape{x[0], weight[0]};

@@ -11,10 +11,6 @@ using cuda::Boxes;
 using cuda::Order;
 using cuda::View;
 
-Conv2dProblem::Shape shape_of(const Tensor& tensor) {
-  return {tensor.shape[0], tensor.shape[1], tensor.shape[2], tensor.shape[3]};
-}
-
 // With the strides that dimensions of size 1 would have if they were longer.
 Tensor regular(const Tensor& dense) {
   return dense.dense_like(dense.data, dense.is_channels_last());
@@ -66,14 +62,14 @@ void Operators::conv2d_forward(const Stream& stream, const Tensor& x, const Tens
                                const Conv2dGeometry& geometry, const Epilogue& epilogue,
                                const Tensor& out) {
   const auto image = cuda::prepare(stream, pixels_of(x), {.aligned = true});
-  convolve(stream, image.aligned, filters_of(weight, false),
-           {x.dtype, shape_of(x), shape_of(weight), geometry}, epilogue, out);
+  convolve(stream, image.aligned, filters_of(weight, false), Conv2dProblem::of(x, weight, geometry),
+           epilogue, out);
 }
 
 void Operators::conv2d_backward(const Stream& stream, const Tensor& x, const Tensor& weight,
                                 const Conv2dGeometry& geometry, const EpilogueGrad& grad,
                                 const Tensor& grad_x, const Tensor& grad_weight) {
-  const Conv2dProblem problem{x.dtype, shape_of(x), shape_of(weight), geometry};
+  const auto problem = Conv2dProblem::of(x, weight, geometry);
   const auto grad_z = cuda::prepare(
       stream, pixels_of(grad.grad_out),
       {.aligned = static_cast<bool>(grad_x), .transposed = static_cast<bool>(grad_weight)}, grad);

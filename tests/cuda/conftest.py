@@ -5,6 +5,7 @@ import torch
 
 import xpufuse
 from xpufuse.testing.conformance import Target
+from xpufuse.testing.conformance.check import exact_cudnn
 
 if not torch.cuda.is_available():
     collect_ignore_glob = ["test_*.py"]
@@ -13,8 +14,7 @@ if not torch.cuda.is_available():
 @pytest.fixture
 def target():
     """The kernels take all that they can, and PyTorch computes in true fp32."""
-    exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
-    with xpufuse.force_kernels(), exact:
+    with xpufuse.force_kernels(), exact_cudnn():
         yield Target("cuda", "cuda")
 
 

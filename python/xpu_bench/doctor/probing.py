@@ -1,8 +1,6 @@
 """Runs the probe under a time limit, and reads how far it got."""
 
-import contextlib
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -11,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+
+from xpu_bench.core.processes import kill_group
 
 OUTPUT_LINES_KEPT = 12
 
@@ -77,8 +77,6 @@ def run_limited(command: Sequence[str], seconds: float) -> tuple[int | None, str
         except subprocess.TimeoutExpired:
             status = None
         finally:
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(child.pid, signal.SIGKILL)
-                child.wait(1)
+            kill_group(child)
         output.seek(0)
         return status, output.read()

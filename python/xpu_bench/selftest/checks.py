@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from typing import Any
 
 from xpu_bench.core.console import console, progress_bar
 from xpu_bench.core.errors import BenchError
+from xpu_bench.core.processes import kill_group
 
 # After this many, the device is probably lost.
 MOST_CRASHES = 5
@@ -83,6 +83,4 @@ def _worker(request: tuple[str, str, bool, int], seconds: int) -> Iterator[Calla
         try:
             yield receive
         finally:
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(child.pid, signal.SIGKILL)
-                child.wait(1)
+            kill_group(child)

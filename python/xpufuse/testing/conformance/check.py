@@ -37,7 +37,7 @@ class Check:
 
     def run(self, target: Target) -> None:
         # Neither a size threshold nor the fallback may put PyTorch's result in a kernel's place.
-        with force_kernels(), check_finite(False), _repeatable_onednn(), _exact_cudnn():
+        with force_kernels(), check_finite(False), _repeatable_onednn(), exact_cudnn():
             self.body(target, *self.arguments)
 
 
@@ -85,6 +85,6 @@ def _repeatable_onednn() -> Iterator[None]:
         onednn.deterministic = before
 
 
-def _exact_cudnn() -> AbstractContextManager[None]:
+def exact_cudnn() -> AbstractContextManager[None]:
     """By default cuDNN uses TF32, which would lower the bar, and sums in no fixed order."""
     return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
