@@ -33,8 +33,10 @@ struct LogitGradients {
     const float grad = upstream.grad_loss.get_or(row * upstream.step, 1) * *upstream.share;
     const float largest = stats[row * kLossStats];
     const float weight = grad * stats[row * kLossStats + 1];
-    const float others = grad * rows.smoothing / static_cast<float>(rows.classes);
-    const float its_own = others + grad * (1 - rows.smoothing);
+    const float spread = rows.smoothing / static_cast<float>(rows.classes);
+    const float others = grad * spread;
+    // In this order an only class has a share of exactly 1, and so no gradient.
+    const float its_own = grad * (1 - (rows.smoothing - spread));
     const int chosen =
         label >= first && label < first + size ? static_cast<int>(label - first) : -1;
     Segment<DTypes>(advanced(rows.logits, row * rows.stride + first), to, size)
