@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "bindings/buffer.h"
 #include "bindings/casters.h"
 #include "bindings/operators.h"
 #include "xpufuse/cpu.h"
@@ -72,6 +73,7 @@ void translate_out_of_memory(const std::exception_ptr& thrown, void* python_type
 NB_MODULE(_cpu, module) {
   namespace cpu = xpufuse::cpu;
   xpufuse::bindings::bind_operators(module);
+  xpufuse::bindings::bind_buffer(module);
   nanobind::register_exception_translator(
       &xpufuse::bindings::translate_out_of_memory,
       nanobind::getattr(nanobind::module_::import_("torch"), "OutOfMemoryError").release().ptr());

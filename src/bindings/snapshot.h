@@ -5,51 +5,76 @@
 #include <nanobind/nanobind.h>
 
 #include <algorithm>
+#include <vector>
 
 namespace xpufuse::bindings {
 
-// Whether `visit` accepts every key and value of a dict, or every item of a list.
-template <class Visit>
-bool all_contents(PyObject* container, Visit visit) {
-  if (PyDict_Check(container)) {
-    PyObject* key = nullptr;
-    PyObject* value = nullptr;
-    for (Py_ssize_t position = 0; PyDict_Next(container, &position, &key, &value) != 0;) {
-      if (!visit(key) || !visit(value)) return false;
+// It holds addresses, so that it hides no cycle from the garbage collector. Whoever takes it keeps
+// its contents() alive, which include the containers.
+class Snapshot {
+ public:
+  explicit Snapshot(const nanobind::list& containers) {
+    for (const auto each : containers) {
+      (PyDict_Check(each.ptr()) ? dicts_ : lists_).push_back(each.ptr());
     }
-  } else if (PyList_Check(container)) {
-    const Py_ssize_t size = PyList_Size(container);
-    for (Py_ssize_t index = 0; index < size; ++index) {
-      if (!visit(PyList_GetItem(container, index))) return false;
-    }
-  }
-  return visit(container);  // Marks where it ends.
-}
-
-template <class Visit>
-bool all_contents_of_each(const nanobind::list& containers, Visit visit) {
-  return std::all_of(containers.begin(), containers.end(),  // NOLINT(modernize-use-ranges)
-                     [&](nanobind::handle each) { return all_contents(each.ptr(), visit); });
-}
-
-inline void bind_snapshot(nanobind::module_& module) {
-  namespace nb = nanobind;
-  module.def("contents_of", [](const nb::list& containers) {
-    nb::list contents;
-    all_contents_of_each(containers, [&](PyObject* each) {
-      contents.append(nb::handle(each));
+    all_contents([&](PyObject* each) {
+      contents_.push_back(each);
       return true;
     });
+  }
+
+  [[nodiscard]] nanobind::list contents() const {
+    nanobind::list contents;
+    for (const nanobind::handle each : contents_) contents.append(each);
     return contents;
-  });
-  module.def("still_hold", [](const nb::list& containers, const nb::list& contents) {
-    const Py_ssize_t size = PyList_Size(contents.ptr());
-    Py_ssize_t next = 0;
-    return all_contents_of_each(containers, [&](PyObject* each) {
-      const Py_ssize_t index = next++;
-      return index < size && PyList_GetItem(contents.ptr(), index) == each;
+  }
+
+  [[nodiscard]] bool holds() const {
+    // The weights have pushed the dicts out of the caches. In these loops the misses overlap.
+    for (const PyObject* const dict : dicts_) __builtin_prefetch(dict);
+    for (PyObject* const dict : dicts_) {
+      Py_ssize_t first = 0;
+      PyDict_Next(dict, &first, nullptr, nullptr);
+    }
+    std::size_t next = 0;
+    return all_contents([&](const PyObject* each) {
+      const std::size_t index = next++;
+      return index < contents_.size() && contents_[index] == each;
     });
-  });
+  }
+
+ private:
+  // Whether `visit` accepts each container's keys and values, or items, and then the container.
+  template <class Visit>
+  bool all_contents(Visit visit) const {
+    const auto all_entries = [&](PyObject* dict) {
+      PyObject* key = nullptr;
+      PyObject* value = nullptr;
+      for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value) != 0;) {
+        if (!visit(key) || !visit(value)) return false;
+      }
+      return visit(dict);
+    };
+    const auto all_items = [&](PyObject* list) {
+      const Py_ssize_t size = PyList_Size(list);
+      for (Py_ssize_t index = 0; index < size; ++index) {
+        if (!visit(PyList_GetItem(list, index))) return false;
+      }
+      return visit(list);
+    };
+    return std::ranges::all_of(dicts_, all_entries) && std::ranges::all_of(lists_, all_items);
+  }
+
+  std::vector<PyObject*> dicts_;
+  std::vector<PyObject*> lists_;
+  std::vector<PyObject*> contents_;
+};
+
+inline void bind_snapshot(const nanobind::module_& module) {
+  nanobind::class_<Snapshot>(module, "Snapshot")
+      .def(nanobind::init<const nanobind::list&>())
+      .def("contents", &Snapshot::contents)
+      .def("holds", &Snapshot::holds);
 }
 
 }  // namespace xpufuse::bindings

@@ -13,8 +13,13 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import parametrize
 
+import xpufuse
 from xpufuse import llm
-from xpufuse.llm.decoding.cache import update_cache
+from xpufuse.backends import backend_for
+from xpufuse.backends.cpu import CpuBackend
+from xpufuse.backends.cuda import CudaBackend
+from xpufuse.llm.decoding.buffers import Buffer, buffer_of
+from xpufuse.llm.decoding.cache import Token
 
 
 def _set(owner, name, value):
@@ -72,6 +77,19 @@ def test_another_quantized_weight_has_its_effect():
         weight = each.model.layers[0].mlp.up_proj.weight
         weight.data = llm.quantize(-weight.dequantize(), "int8")
     assert_generate_alike(model, copy.deepcopy(other))
+
+
+def test_each_setting_of_fp32_products_has_its_own_recording(recordings, monkeypatch):
+    monkeypatch.setattr(type(backend_for("cpu")), "review", CudaBackend.review)
+    _, model = stock_and_optimized(num_hidden_layers=1)
+    generate(model, new=2)
+    with xpufuse.split_fp32(False):
+        generate(model, new=2)
+    with monkeypatch.context() as patch:
+        patch.setattr("xpufuse.backends.cuda._allows_tf32", lambda _: True)
+        generate(model, new=2)
+    generate(model, new=2)
+    assert list(recordings.values()) == [2, 1, 1]
 
 
 def test_conversion_frees_the_old_weights():
@@ -140,16 +158,46 @@ def test_a_block_is_recorded_only_if_that_repeats_it(body, is_recorded):
     assert bool(objections(model)) != is_recorded
 
 
+LAYOUTS = {
+    "with gaps": lambda x: x.repeat_interleave(2, -1)[..., ::2],
+    "broadcast": lambda x: x[:1].expand_as(x),
+    "lazily negated": torch._neg_view,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@torch.no_grad()
+def test_a_recording_reads_an_input_of_another_layout(layout):
+    stock = nn.ModuleList([Block(lambda block, y, keys, x: y + keys.sum(2))]).eval()
+    model = llm.optimize(copy.deepcopy(stock))
+    caches = transformers.DynamicCache(), transformers.DynamicCache()
+    for x in (torch.randn(2, 1, 8), layout(torch.randn(2, 1, 8))):
+        torch.testing.assert_close(model[0](x, caches[0]), stock[0](x, caches[1]))
+
+
+@pytest.mark.parametrize("other", [torch.ones(3, 5), torch.ones(1, 4), torch.ones(2, 4).half()])
+def test_a_native_buffer_refuses_a_tensor_that_does_not_fit(other):
+    own = torch.zeros(2, 4)
+    buffer = CpuBackend().kernels.Buffer(own)
+    for copy_with in (buffer.load, buffer.store):
+        with pytest.raises(ValueError, match="differ in shape or dtype"):
+            copy_with(other)
+
+
+ACTIONS = "add", "add", "crop", "reorder", "fork", "copy", "new values", "wider"
+
+
+@pytest.mark.parametrize("buffer", [Buffer, lambda each: buffer_of(each, backend_for("cpu"))])
 @settings(derandomize=True, max_examples=25, deadline=None, database=None)
-@given(st.lists(st.sampled_from(["add", "add", "crop", "reorder", "fork", "copy"]), max_size=12))
-def test_a_growing_cache_is_like_transformers_own(actions):
+@given(st.lists(st.sampled_from(ACTIONS), max_size=12))
+def test_a_growing_cache_is_like_transformers_own(buffer, actions):
     ours, theirs = transformers.DynamicCache(), transformers.DynamicCache()
-    held = []
+    key, value = torch.empty(2, 3, 1, 4), torch.empty(2, 1, 3, 6).transpose(1, 2)
+    token, held = Token(key, value, buffer), []
 
     def add(cache, stock):
-        key, value = torch.randn(2, 2, 3, 1, 4)
-        held.append((update_cache(cache, key, value, 0), stock.update(key, value, 0)))
-        key.zero_()
+        expected = stock.update(key.normal_().clone(), value.normal_().clone(), 0)
+        held.append((token.add_to(cache, 0), expected))
 
     add(ours, theirs)
     for action in actions:
@@ -166,4 +214,8 @@ def test_a_growing_cache_is_like_transformers_own(actions):
                 each.crop(-1)
             elif action == "reorder":
                 each.reorder_cache(torch.tensor([1, 1]))
+            elif action == "new values":
+                each.layers[0].values = -each.layers[0].values
+            elif action == "wider":
+                each.layers[0].keys = each.layers[0].keys.double()
     assert all(all(map(torch.equal, *pair)) for pair in held)

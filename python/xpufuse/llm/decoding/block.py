@@ -1,7 +1,7 @@
 """What llm.optimize() puts in place of each block's forward."""
 
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,14 @@ LARGEST_BATCH = 32
 # Batch sizes, with and without a mask, and so on. Past it, a new kind of call runs unchanged.
 MOST_RECORDINGS = 32
 MOST_FAILURES = 3
+# The plan whose review shows the settings of TF32 and of split_fp32.
+_SPLIT_PRODUCT = "split", None
+
+
+@lru_cache(4 * MOST_RECORDINGS)
+def _shared(key: Hashable) -> Hashable:
+    """One object for all the blocks, whose own equal keys would be out of the caches."""
+    return key
 
 
 class BlockForward(Forward):
@@ -79,8 +87,9 @@ class BlockForward(Forward):
             autocast_dtype(x),
             takes_every_kernel(x, backend),
             len(backend.retired),
+            backend.review("linear", _SPLIT_PRODUCT),
         )
-        key, recordings = (facts, settings, *kwargs), self._recordings
+        key, recordings = _shared((facts, settings, *kwargs)), self._recordings
         if (found := recordings.get(key)) is None:
             failures = [each for each in recordings.values() if isinstance(each, str)]
             if len(failures) >= MOST_FAILURES:

@@ -21,6 +21,8 @@ def describe(values: Iterable[Any], inputs: list[Any]) -> tuple[object, ...]:
     for value in values:
         kind = type(value)
         if kind is Tensor:
+            if value.is_neg():
+                raise Unrecognised("it is given a lazily negated tensor")
             inputs.append(value)
             shape = value.shape
             fixed = (*shape[:-1], None) if len(shape) == MASK_RANK else shape

@@ -21,7 +21,6 @@ class BlockState:
     """Values may change in place, as recordings read each weight where it lives."""
 
     def __init__(self, block: nn.Module, backend: Backend) -> None:
-        self._still_hold = backend.kernels.still_hold
         modules = list(block.modules())
         # The block's own hooks run around its forward, so they keep their effect.
         hooks = [
@@ -31,7 +30,8 @@ class BlockState:
         self._has_hooks, self._all_collect = bool(hooks), all(map(only_collects, hooks))
         self._is_training = any(module.training for module in modules)
         self._containers = list({id(each): each for each in _containers(block, modules)}.values())
-        self._contents = backend.kernels.contents_of(self._containers)
+        self._snapshot = backend.kernels.Snapshot(self._containers)
+        self._contents = self._snapshot.contents()
         self._kinds = list({type(module) for module in modules})
         self._forwards = [kind.forward for kind in self._kinds]
         tensors = {id(each): each for each in self._contents if isinstance(each, Tensor)}
@@ -51,7 +51,7 @@ class BlockState:
 
     def holds(self) -> bool:
         return (
-            self._still_hold(self._containers, self._contents)
+            self._snapshot.holds()
             and all(map(Tensor.is_set_to, self._tensors, self._aliases))
             and [kind.forward for kind in self._kinds] == self._forwards
         )
@@ -63,7 +63,7 @@ class BlockState:
         try:
             yield
         finally:
-            if not self._still_hold(self._containers, self._contents):
+            if not self._snapshot.holds():
                 for container, original in zip(self._containers, copies, strict=True):
                     _restore(container, original)
                 raise Unrecognised("it changes its own attributes")

@@ -19,7 +19,8 @@ from xpufuse.backends import Backend
 from xpufuse.fusion.effects import storages
 from xpufuse.fusion.nodes import example, is_in_place, spelling
 from xpufuse.llm.decoding.attention import attention_into, plain_arguments
-from xpufuse.llm.decoding.cache import update_cache
+from xpufuse.llm.decoding.buffers import buffer_of
+from xpufuse.llm.decoding.cache import Token, update_cache
 from xpufuse.llm.decoding.tracing import varies
 from xpufuse.llm.decoding.watching import CannotRepeat, Watcher
 
@@ -39,6 +40,7 @@ def lower(graph: Graph, backend: Backend) -> Callable[..., Any]:
 class _Lowering:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.new_tape = backend, backend.kernels.Tape
+        self.buffer_of = partial(buffer_of, backend=backend)
         self.tape = self.new_tape()
         self.graph = Graph()
         self.constants: list[Any] = []
@@ -55,11 +57,19 @@ class _Lowering:
         elif node.op == "output":
             self._play()
             self.graph.output(map_arg(node.args[0], self._for_the_caller))
+        elif node.target is update_cache and all(map(self.fixed.__contains__, node.args[1:3])):
+            self._update_cache(node, *node.args)
         elif (found := plain_arguments(node, self.backend)) and found[0] in self.fixed:
             self._attend(node, *found)
         elif not (self._may_be_taped(node) and self._record(node)):
             self._play()
             self.computed[node] = self.graph.node_copy(node, self._argument)
+
+    def _update_cache(self, node: Node, cache: Any, key: Any, value: Any, *rest: Any) -> None:
+        self._play()
+        token = self._constant(Token(self.fixed[key], self.fixed[value], self.buffer_of))
+        args, kwargs = map_arg(((cache, *rest), node.kwargs), self._argument)
+        self.computed[node] = self.graph.call_method("add_to", (token, *args), kwargs)
 
     def _attend(
         self, node: Node, query: Node, key: Node, value: Node, mask: Node | None, scale: Any
@@ -99,9 +109,10 @@ class _Lowering:
 
         # No call on the open tape uses these buffers, so they can be filled before it plays.
         for source, buffer in buffers.items():
-            self.graph.call_method("copy_", (self._constant(buffer), self.computed[source]))
+            target = self._constant(self.buffer_of(buffer))
+            self.graph.call_method("load", (target, self.computed[source]))
         self.fixed |= {**buffers, node: result}
-        self.kept += [result, *watcher.seen]
+        self.kept += [result, *buffers.values(), *watcher.seen]
         for step in watcher.steps:
             if isinstance(step, partial):
                 self._play()
