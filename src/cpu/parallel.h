@@ -2,7 +2,6 @@
 #pragma once
 
 #include <omp.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -12,10 +11,7 @@
 namespace xpufuse::cpu {
 
 // OpenMP's team does not survive a fork(), and the child would wait for it for ever.
-inline bool has_lost_its_team() {
-  thread_local const pid_t founder = getpid();
-  return getpid() != founder;
-}
+bool has_lost_its_team();
 
 // Calls work(task, thread), which must not throw, with thread < threads. Each thread starts on its
 // own stretch of the tasks, whose data it probably has in cache from the operator before, and then
