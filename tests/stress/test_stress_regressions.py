@@ -17,6 +17,9 @@ def test_a_strided_1x1_convolution_of_few_channels_trains(set_threads, channels)
     model = nn.Sequential(nn.Conv2d(3, channels, 3), nn.ReLU(), nn.Conv2d(channels, 8, 1, 2))
     x, exact = torch.randn(32, 3, 34, 34), copy.deepcopy(model).double()
     exact(x.double()).square().mean().backward()
-    with xpufuse.force_kernels(False):
-        xpufuse.optimize(model)(x).square().mean().backward()
-    torch.testing.assert_close(model[2].weight.grad, exact[2].weight.grad.float())
+    xpufuse.optimize(model)
+    for _ in range(2):  # The second time, what was declined is remembered.
+        model.zero_grad()
+        with xpufuse.force_kernels(False):
+            model(x).square().mean().backward()
+        torch.testing.assert_close(model[2].weight.grad, exact[2].weight.grad.float())

@@ -17,14 +17,6 @@ from xpufuse.ops.products.conv_operator import CONV1D, CONV2D, CONV3D, Convoluti
 from xpufuse.ops.products.conv_shapes import WORDS, checked_geometry
 from xpufuse.ops.products.then import Then
 
-# With fewer channels than this, oneDNN's weight gradient of a strided 1×1 filter overruns its
-# workspace on channels-last images, which optimize() makes. Such a filter gets only its own pixels.
-ONEDNN_BLOCK = 16
-
-
-def _skips_pixels(weight: Tensor, stride: Sequence[int], padding: Sequence[int]) -> bool:
-    return max(stride) > 1 and max(padding) == 0 and all(size == 1 for size in weight.shape[2:])
-
 
 class _Convolver:
     def __init__(self, operator: Convolution) -> None:
@@ -73,11 +65,6 @@ class _Convolver:
             bias = arguments.autocast_or_none(bias, dtype)
 
         stride, padding, dilation, extra, shape = checked_geometry(x_shape, weight_shape, *options)
-        if weight_shape[1] < ONEDNN_BLOCK and x.is_cpu and _skips_pixels(weight, stride, padding):
-            read = x[tuple([slice(None, None, step) for step in (1, 1, *stride)])]
-            return self.convolve(
-                read, weight, bias, (1, 0, 1, options[3]), activation, residual, then
-            )
         if extra:
             x = F.pad(x, extra)
         arguments.check_matches(title, "weight", weight, x)
@@ -87,6 +74,8 @@ class _Convolver:
         layouts = prefers_channels_last(x), prefers_channels_last(weight)
         geometry = stride, padding, dilation, options[3]
         args = ConvolutionArgs(x, weight, bias, residual, *geometry, *layouts, name)
+        if key and args.overruns_onednn():
+            key = None  # Remembered, it would go straight to PyTorch.
         if then:
             return self.call_then(args, then, shape, objection, key)
         return self.call(args, shape, objection, key)

@@ -11,13 +11,15 @@ from xpufuse.backends import Backend
 from xpufuse.backends.base import Plan
 from xpufuse.backends.cuda import TF32_FASTER
 from xpufuse.ops.gradients import Gradients
-from xpufuse.ops.layout import dense, dense_or_none
+from xpufuse.ops.layout import dense, dense_or_none, empty_like
 from xpufuse.ops.memo import memoized
 from xpufuse.ops.operator import Implementation
 from xpufuse.ops.products.conv_shapes import out_shape
 from xpufuse.ops.products.product import Product, VendorThenEpilogue
 
 Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], int]
+
+ONEDNN_BLOCK = 16
 
 
 class ConvolutionArgs(NamedTuple):
@@ -48,6 +50,20 @@ class ConvolutionArgs(NamedTuple):
     def row_geometry(self) -> Geometry:
         return (1, *self.stride), (0, *self.padding), (1, *self.dilation), self.groups
 
+    def overruns_onednn(self) -> bool:
+        """Its weight gradient of a strided 1×1 filter does, on a few channels that lie last.
+
+        So the vendor and the reference give such a filter only its own pixels, and no stride.
+        """
+        filters = self.weight.shape
+        if not (filters[1] < ONEDNN_BLOCK and self.x.is_cpu and max(self.stride) > 1):
+            return False
+        return max(self.padding) == 0 and all(size == 1 for size in filters[2:])
+
+    def pixels_read(self, image: Tensor) -> Tensor:
+        """By a 1×1 filter without padding."""
+        return image[tuple([slice(None, None, step) for step in (1, 1, *self.stride)])]
+
 
 class Fused(Implementation[ConvolutionArgs]):
     name = "fused"
@@ -56,6 +72,8 @@ class Fused(Implementation[ConvolutionArgs]):
         self.operator = operator
 
     def plan(self, backend: Backend, args: ConvolutionArgs) -> Plan:
+        if backend.name == "sycl" and args.overruns_onednn():
+            return None, "on a CPU, oneDNN would overrun its workspace"
         x = args.x
         image, filters = x.shape, args.weight.shape
         problem: tuple[object, ...] = image, filters, args.geometry
@@ -178,11 +196,21 @@ class Convolution(Product[ConvolutionArgs]):
         return tensor.unsqueeze(2) if self.dims == 1 else tensor
 
     def multiply(self, args: ConvolutionArgs, bias: Tensor | None) -> Tensor:
+        if args.overruns_onednn():
+            return self.stock(args.pixels_read(args.x), args.weight, bias, 1, 0, 1, args.groups)
         return self.stock(args.x, args.weight, bias, *args.geometry)
 
     def multiply_backward(
         self, backend: Backend | None, args: ConvolutionArgs, grad_z: Tensor, needs: Sequence[bool]
     ) -> Gradients:
+        if args.overruns_onednn():
+            unstrided = args._replace(x=args.pixels_read(args.x), stride=(1,) * self.dims)
+            grads = self.multiply_backward(backend, unstrided, grad_z, needs)
+            if (of_read := grads[0]) is not None:
+                grads[0] = whole = empty_like(backend, args.x, args.x_channels_last).zero_()
+                args.pixels_read(whole).copy_(of_read)
+            return grads
+
         stride, padding, dilation, groups = args.geometry
         wanted = (needs[0], needs[1], False)
         grad_x, grad_weight, _ = torch.ops.aten.convolution_backward.default(
