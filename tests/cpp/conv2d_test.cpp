@@ -7,6 +7,7 @@ constexpr double kWinogradBound = 5e-6;
 
 struct Shape {
   Index samples, in, out, height, width, taps, padding, stride = 1;
+  bool depthwise = false;
 };
 
 class Conv2d : public OperatorTest {
@@ -16,12 +17,13 @@ class Conv2d : public OperatorTest {
     const Index c = shape.in;
     const Index k = shape.out;
     const Index taps = shape.taps;
+    const Index depth = shape.depthwise ? 1 : c;
     const Index down = (shape.height + 2 * shape.padding - taps) / shape.stride + 1;
     const Index across = (shape.width + 2 * shape.padding - taps) / shape.stride + 1;
     SCOPED_TRACE(testing::Message()
                  << n << " x " << c << " -> " << k << " at " << down << " x " << across);
     const Sample x = random(dtype, {n, c, shape.height, shape.width}, channels_last);
-    const Sample weight = random(dtype, {k, c, taps, taps}, channels_last, 0.0625);
+    const Sample weight = random(dtype, {k, depth, taps, taps}, channels_last, 0.0625);
     const Sample bias = random(dtype, {k});
     const Sample residual = random(dtype, {n, k, down, across}, channels_last);
     const Sample grad = random(dtype, {n, k, down, across}, channels_last);
@@ -32,16 +34,20 @@ class Conv2d : public OperatorTest {
           const Index row = o / across % down * shape.stride + tap / taps - shape.padding;
           const Index column = o % across * shape.stride + tap % taps - shape.padding;
           if (row < 0 || row >= shape.height || column < 0 || column >= shape.width) continue;
-          for (Index channel = 0; channel < c; ++channel) {
+          for (Index each = 0; each < depth; ++each) {
+            const Index channel = shape.depthwise ? image % k : each;
             visit(o, ((image / k * c + channel) * shape.height + row) * shape.width + column,
-                  (image % k * c + channel) * taps * taps + tap);
+                  (image % k * depth + each) * taps * taps + tap);
           }
         }
       }
     });
 
     const Activation gelu = activation_named("gelu");
-    const Conv2dGeometry geometry{{shape.stride, shape.stride}, {shape.padding, shape.padding}};
+    const Conv2dGeometry geometry{{shape.stride, shape.stride},
+                                  {shape.padding, shape.padding},
+                                  {1, 1},
+                                  shape.depthwise ? c : 1};
     const Tensor z = output(dtype, {n, k, down, across}, channels_last);
     const Tensor y = output(dtype, {n, k, down, across}, channels_last);
     conv2d_forward(stream(), x.view, weight.view, geometry, {bias.view, gelu, residual.view, z}, y);
@@ -49,7 +55,7 @@ class Conv2d : public OperatorTest {
     expect_close("out", y, expected.out, kWinogradBound);
 
     const Tensor grad_x = output(dtype, {n, c, shape.height, shape.width}, channels_last);
-    const Tensor grad_weight = output(dtype, {k, c, taps, taps}, channels_last);
+    const Tensor grad_weight = output(dtype, {k, depth, taps, taps}, channels_last);
     const Tensor grad_bias = output(dtype, {k});
     conv2d_backward(stream(), x.view, weight.view, geometry, {grad.view, gelu, z, grad_bias},
                     grad_x, grad_weight);
@@ -78,6 +84,13 @@ TEST_P(Conv2d, MatchesFp64WithStrides) {
             {2, between(1, 20), between(4, 20), between(7, 12), between(7, 12), taps, taps / 2, 2},
             true);
     }
+  }
+}
+
+TEST_P(Conv2d, MatchesFp64Depthwise) {
+  for (const DType dtype : kDTypes) {
+    check(dtype, {2, 117, 117, 5, 6, 3, 1, 1, true}, true);
+    check(dtype, {3, 5, 5, 19, 18, 5, 2, 2, true}, false);
   }
 }
 

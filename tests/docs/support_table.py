@@ -55,7 +55,12 @@ CALLS = {
     "`conv2d`, 3×3": lambda new: X.conv2d(new(*IMAGES), new(128, 128, 3, 3), **FUSED),
     "`conv2d`, 1×1": lambda new: X.conv2d(new(*IMAGES), new(128, 128, 1, 1), **FUSED),
     "`conv2d`, other filters": lambda new: X.conv2d(new(*IMAGES), new(128, 128, 5, 5), **FUSED),
-    "`conv2d`, grouped": lambda new: X.conv2d(new(*IMAGES), new(128, 1, 3, 3), groups=128, **FUSED),
+    "`conv2d`, depthwise": lambda new: X.conv2d(
+        new(*IMAGES), new(128, 1, 3, 3), groups=128, **FUSED
+    ),
+    "`conv2d`, other groups": lambda new: X.conv2d(
+        new(*IMAGES), new(128, 32, 3, 3), groups=4, **FUSED
+    ),
     "`conv3d`": lambda new: X.conv3d(new(*IMAGES, 8), new(128, 128, 3, 3, 3), **FUSED),
     "`pointwise`": lambda new: X.pointwise(new(*MATRIX), [("mul", 2), ("tanh",)]),
     "`group_norm`": lambda new: X.group_norm(new(*IMAGES), 32, **FUSED),

@@ -1,6 +1,7 @@
 // Each method works on channels-last images, so others are converted on the way in and out.
 #include "cpu/kernels/conv2d.h"
 
+#include "cpu/kernels/depthwise.h"
 #include "cpu/kernels/matmul.h"
 #include "cpu/kernels/operators.h"
 #include "cpu/kernels/transpose.h"
@@ -30,11 +31,32 @@ void write_channels_last(const Stream& stream, const Tensor& out, const Compute&
   change_layout(stream, stand_in.view, out);
 }
 
-// The patches and the weight need their values in one order, so the smaller of them is reordered.
-TemporaryTensor weight_for_patches(const Stream& stream, const Conv2dProblem& problem,
-                                   const Tensor& weight) {
-  return is_mostly_weight(problem) ? TemporaryTensor{weight} : as_channels_last(stream, weight);
-}
+// A weight, or its gradient, as the method takes it.
+struct Filters {
+  Tensor tensor;
+  bool needs_channels_last = false;
+
+  Filters(const Conv2dProblem& problem, Method method, const Tensor& weight) : tensor(weight) {
+    if (method == Method::depthwise) {
+      const auto [channels, one, height, width] = problem.weight;
+      tensor = Tensor::contiguous(weight.data, weight.dtype, {one, channels, height, width});
+      needs_channels_last = true;
+    } else if (method == Method::unfolded) {
+      // The patches and the weight need their values in one order, so the smaller is reordered.
+      needs_channels_last = !is_mostly_weight(problem);
+    }
+  }
+
+  [[nodiscard]] TemporaryTensor read(const Stream& stream) const {
+    return needs_channels_last ? as_channels_last(stream, tensor) : TemporaryTensor{tensor};
+  }
+
+  template <class Compute>
+  void write(const Stream& stream, const Compute& compute) const {
+    if (needs_channels_last) return write_channels_last(stream, tensor, compute);
+    compute(tensor);
+  }
+};
 
 }  // namespace
 
@@ -44,14 +66,17 @@ void Operators::conv2d_forward(const Stream& stream, const Tensor& x, const Tens
   const auto image = as_channels_last(stream, x);
   const auto problem = Conv2dProblem::of(x, weight, geometry);
   const Method method = method_for(problem);
+  const auto filters = Filters(problem, method, weight).read(stream);
   const auto convolve = [&](const Epilogue& fused, const Tensor& to) {
     if (method == Method::winograd) {
-      winograd::forward(stream, image.view, weight, geometry.padding, fused, to);
+      winograd::forward(stream, image.view, filters.view, geometry.padding, fused, to);
     } else if (method == Method::pointwise) {
-      matmul(stream, as_matrix(image.view), as_matrix(weight).transposed(), fused, as_matrix(to));
+      matmul(stream, as_matrix(image.view), as_matrix(filters.view).transposed(), fused,
+             as_matrix(to));
+    } else if (method == Method::depthwise) {
+      depthwise::forward(stream, image.view, filters.view, geometry, fused, to);
     } else {
-      unfolded::forward(stream, image.view, weight_for_patches(stream, problem, weight).view,
-                        geometry, fused, to);
+      unfolded::forward(stream, image.view, filters.view, geometry, fused, to);
     }
   };
   if (out.is_channels_last()) {
@@ -78,27 +103,29 @@ void Operators::conv2d_backward(const Stream& stream, const Tensor& x, const Ten
   const Method method = method_for(problem);
   if (grad_weight) {
     const auto image = as_channels_last(stream, x);
-    if (method == Method::winograd) {
-      winograd::weight_grad(stream, image.view, grad_z.view, geometry.padding, grad_weight);
-    } else if (method == Method::pointwise) {
-      matmul(stream, as_matrix(grad_z.view).transposed(), as_matrix(image.view), {},
-             as_matrix(grad_weight));
-    } else if (is_mostly_weight(problem)) {
-      unfolded::weight_grad(stream, image.view, grad_z.view, geometry, grad_weight);
-    } else {
-      write_channels_last(stream, grad_weight, [&](const Tensor& to) {
+    Filters(problem, method, grad_weight).write(stream, [&](const Tensor& to) {
+      if (method == Method::winograd) {
+        winograd::weight_grad(stream, image.view, grad_z.view, geometry.padding, to);
+      } else if (method == Method::pointwise) {
+        matmul(stream, as_matrix(grad_z.view).transposed(), as_matrix(image.view), {},
+               as_matrix(to));
+      } else if (method == Method::depthwise) {
+        depthwise::weight_grad(stream, image.view, grad_z.view, geometry, to);
+      } else {
         unfolded::weight_grad(stream, image.view, grad_z.view, geometry, to);
-      });
-    }
+      }
+    });
   }
   write_channels_last(stream, grad_x, [&](const Tensor& to) {
+    const auto filters = Filters(problem, method, weight).read(stream);
     if (method == Method::winograd) {
-      winograd::input_grad(stream, grad_z.view, weight, geometry.padding, to);
+      winograd::input_grad(stream, grad_z.view, filters.view, geometry.padding, to);
     } else if (method == Method::pointwise) {
-      matmul(stream, as_matrix(grad_z.view), as_matrix(weight), {}, as_matrix(to));
+      matmul(stream, as_matrix(grad_z.view), as_matrix(filters.view), {}, as_matrix(to));
+    } else if (method == Method::depthwise) {
+      depthwise::input_grad(stream, grad_z.view, filters.view, geometry, to);
     } else {
-      unfolded::input_grad(stream, grad_z.view, weight_for_patches(stream, problem, weight).view,
-                           geometry, to);
+      unfolded::input_grad(stream, grad_z.view, filters.view, geometry, to);
     }
   });
 }

@@ -1,4 +1,4 @@
-// The ways to compute a convolution without groups.
+// The ways to compute a convolution.
 #pragma once
 
 #include "core/shapes.h"
@@ -10,6 +10,7 @@ namespace xpufuse::cpu::XPUFUSE_ISA {
 enum class Method : std::uint8_t {
   winograd,
   pointwise,  // A matmul over the pixels as they lie.
+  depthwise,  // The only one with groups.
   unfolded,
 };
 
@@ -40,6 +41,7 @@ inline Method method_for(const Conv2dProblem& problem) {
   using Pair = Conv2dGeometry::Pair;
   const auto& [stride, padding, dilation, groups] = problem.geometry;
   const Pair filter{problem.weight[2], problem.weight[3]};
+  if (groups > 1) return Method::depthwise;
   if (stride != Pair{1, 1}) return Method::unfolded;
   if (filter == Pair{3, 3} && dilation == Pair{1, 1}) {
     return is_mostly_weight(problem) && has_few_tiles(problem) ? Method::unfolded

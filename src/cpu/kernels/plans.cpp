@@ -11,6 +11,7 @@ namespace xpufuse::cpu::XPUFUSE_ISA {
 namespace {
 
 constexpr const char* kTooSmall = "the problem is too small to repay the call";
+constexpr const char* kConverting = "converting to channels-last would cost more than it gains";
 constexpr const char* kNativeProducts =
     "this processor multiplies the dtype natively, which PyTorch's oneDNN uses";
 
@@ -72,7 +73,12 @@ const char* object_to_patches(const Conv2dProblem& problem, Method method) {
   if (problem.dtype != DType::float32)
     return object_to_matmul({problem.dtype, rows, depth, filters});
   if (is_mostly_weight(problem)) return nullptr;
-  if (!problem.channels_last) return "converting to channels-last would cost more than it gains";
+  // As in squeeze-and-excitation, where setting oneDNN up takes longer than the product.
+  if (method == Method::pointwise && rows == samples && samples >= 4) return nullptr;
+  if (!problem.channels_last) return kConverting;
+  if (method == Method::pointwise && std::min(depth, filters) >= 16 &&
+      rows * std::max(depth, filters) >= kBeyondCache / 2)
+    return nullptr;
   // Each copied value is used once for each filter. A very large output gains from the pool anyway.
   if (method == Method::unfolded && filters < 128 && rows * filters < 4 * kBeyondCache) {
     return "too few filters to repay copying the patches";
@@ -82,6 +88,21 @@ const char* object_to_patches(const Conv2dProblem& problem, Method method) {
   const double fewest = kFewestMultiplications * (method == Method::unfolded ? 10 : 1);
   const bool pays = multiplications >= fewest && rows >= 128 && std::min(depth, filters) >= 64;
   return pays ? nullptr : kTooSmall;
+}
+
+const char* object_to_depthwise(const Conv2dProblem& problem) {
+  const Index channels = problem.x[1];
+  const Index taps = problem.weight[2] * problem.weight[3];
+  const double multiplications =
+      static_cast<double>(output_pixels(problem) * channels) * static_cast<double>(taps);
+  if (channels < kLanes) return "the channels do not fill a vector";
+  // oneDNN's 16-bit gradients are quick only for a small filter without a stride.
+  const bool is_plain = taps <= 9 && problem.geometry.stride == Conv2dGeometry::Pair{1, 1};
+  if (problem.dtype != DType::float32 && (is_plain || !has_only_dot_products(problem.dtype))) {
+    return object_to_half(problem.dtype, multiplications);
+  }
+  if (!problem.channels_last) return kConverting;
+  return multiplications < kFewestMultiplications / 10 ? kTooSmall : nullptr;
 }
 
 Plan plan_norm(const ChannelLayout& layout, Index smallest) {
@@ -111,8 +132,13 @@ Plan Operators::plan_cross_entropy(const Stream& /*stream*/, DType /*dtype*/, In
 }
 
 Plan Operators::plan_conv2d(const Stream& /*stream*/, const Conv2dProblem& problem) {
-  if (problem.geometry.groups != 1) return {nullptr, "there is no kernel for groups"};
   const Method method = method_for(problem);
+  if (method == Method::depthwise) {
+    const Index groups = problem.geometry.groups;
+    if (problem.x[1] != groups || problem.weight[0] != groups)
+      return {nullptr, "there is no kernel for groups"};
+    return {"depthwise", object_to_depthwise(problem)};
+  }
   if (method == Method::winograd) return {"winograd", object_to_winograd(problem)};
   return {method == Method::pointwise ? "packed" : "unfolded", object_to_patches(problem, method)};
 }

@@ -52,6 +52,10 @@ IMAGES = {
     "1x1_strided": conv2d((2, 40, 9, 10), 37, (1, 1), stride=2),
     "3x3_strided": conv2d((3, 35, 15, 14), 21, stride=2, padding=1),
     "7x7_strided": conv2d((5, 3, 100, 97), 20, (7, 7), stride=2, padding=3),
+    "depthwise_strided": conv2d((3, 117, 19, 35), 117, (5, 5), stride=2, padding=2, groups=117),
+    "depthwise_long_rows": conv2d(
+        (2, 20, 4, 290), 20, (2, 3), stride=(3, 2), padding=(0, 5), dilation=(1, 4), groups=20
+    ),
 }
 VENDOR_IMAGES = {
     "strided": conv2d((2, 11, 15, 14), 21, stride=(2, 3), padding=1),
@@ -109,6 +113,13 @@ def linear_vendor_shapes(target: Target, problem: Problem) -> None:
 @section.check(IMAGES, LAYOUTS)
 def conv2d_shapes(target: Target, problem: Problem, layout: tuple[str, ...]) -> None:
     verify(target, problem.but(channels_last=layout, activation="silu"))
+
+
+@section.check(LAYOUTS, DTYPES)
+def depthwise(target: Target, layout: tuple[str, ...], dtype: torch.dtype) -> None:
+    problem = conv2d((3, 51, 7, 9), 51, padding=1, groups=51, channels_last=layout, dtype=dtype)
+    verify(target, problem)
+    verify(target, problem.but(activation="relu").without("bias", "residual"))
 
 
 @section.check(VENDOR_IMAGES, LAYOUTS, DTYPES)

@@ -36,6 +36,7 @@ THREADED = {
     "linear": linear((300, 290), 280),
     "conv2d": conv2d((3, 40, 30, 29), 36, padding=1, channels_last=ALL_IMAGES),
     "conv2d_few_tiles": conv2d((1, 140, 8, 7), 150, padding=1),
+    "conv2d_depthwise": conv2d((3, 70, 20, 29), 70, padding=1, groups=70, channels_last=ALL_IMAGES),
     "conv2d_vendor": conv2d((3, 4, 60, 59), 36, stride=2, vendor=True),
     "group_norm": group_norm((3, 40, 30, 29), 4, channels_last=ALL_IMAGES),
     "group_norm_contiguous": group_norm((3, 40, 30, 29), 4),

@@ -115,6 +115,8 @@ def _convolution(dice: Dice, dimensions: int) -> tuple[Shape, Shape, dict[str, A
     sides = [{1: 100, 2: 24, 3: 7}[dimensions]] * dimensions
     volume = 1_500_000 // (math.prod(taps) + 4)
     batch, channels, filters, *image = dice.sizes(4, 70, 70, *sides, volume=volume)
+    if groups > 1 and dice.chance(0.5):
+        groups = filters = channels = channels * dice.pick(1, 3)
     options: dict[str, Any] = {"stride": stride, "dilation": dilation, "groups": groups}
     options["padding"] = "same" if max(stride) == 1 and dice.chance(0.1) else padding
     for axis, (size, spacing) in enumerate(zip(taps, dilation, strict=True)):
