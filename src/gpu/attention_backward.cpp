@@ -29,6 +29,14 @@ struct MeanGradients {
   }
 };
 
+// A query and a key.
+struct Pair {
+  float weight = 0;
+  float kept = 0;        // Dropout's factor.
+  float derivative = 0;  // The cap's.
+  Index row = -1;        // The query's, unless the key is hidden from it.
+};
+
 template <Side kSide>
 struct Gradient {
   static constexpr int kLocalFloats = PairTile::kLocalFloats + kParkedFloats;
@@ -40,23 +48,48 @@ struct Gradient {
   Tokens own_scored, other_scored;    // The query and the key, in the order of the sides.
   Tokens own_weighed, other_weighed;  // Likewise grad_out and the value.
   const float* stats;
-  const float* means;  // Null for the values' gradient.
+  float* means;  // Null for the values' gradient.
   Tokens mixed;
   float factor;
   Tokens result;
 
-  // A pair's weight after dropout, or else its score's gradient.
-  [[nodiscard]] XPUFUSE_DEVICE float weight_of(const Sequence& sequence, int head, int query,
-                                               int key, float product, const float* grad) const {
+  [[nodiscard]] XPUFUSE_DEVICE Pair pair_of(const Sequence& sequence, int head, int query, int key,
+                                            float product) const {
     const float bias = bias_of(problem, sequence, head, query, key);
-    if (bias == kHidden) return 0;
+    if (bias == kHidden) return {};
     const Index row = problem.row(sequence, head, query);
     const auto score = score_of(problem, product, bias);
     const float weight =
         exp_of(score.value - stats[row * kAttentionStats]) * stats[row * kAttentionStats + 1];
-    const float kept = dropout_factor(problem, row, key);
-    if (means == nullptr) return weight * kept;
-    return math::score_gradient(weight, *grad * kept - means[row]) * score.derivative;
+    return {weight, dropout_factor(problem, row, key), score.derivative, row};
+  }
+
+  // A pair's weight after dropout, or else its score's gradient.
+  [[nodiscard]] XPUFUSE_DEVICE float weight_of(const Pair& pair, const float* grad) const {
+    if (pair.row < 0) return 0;
+    if (means == nullptr) return pair.weight * pair.kept;
+    return math::score_gradient(pair.weight, *grad * pair.kept - means[pair.row]) * pair.derivative;
+  }
+
+  // The scores' gradients, for queries whose keys are all in this tile. Their mean is then taken
+  // from the very terms that it is subtracted from, whose roundings cancel. The keys' pass gets it.
+  XPUFUSE_DEVICE void weigh_every_key(const Task& task, const PairTile& tile,
+                                      const TileRow<kSide>& row, const Task::Others& keys) const {
+    const int head = task.rows.head;
+    float mean = 0;
+    row.for_each_pair(keys, [&](int query, int key, int at) XPUFUSE_INLINE_LAMBDA {
+      const Pair pair = pair_of(task.sequence, head, query, key, tile.weights()[at]);
+      tile.weights()[at] = math::score_gradient(pair.weight, pair.derivative);
+      tile.spare()[at] = pair.row < 0 ? 0 : tile.spare()[at] * pair.kept;
+      mean = std::fma(pair.weight, tile.spare()[at], mean);
+    });
+    mean = row.folded(mean, [](float a, float b) { return a + b; });
+    row.for_each_pair(keys, [&](int /*query*/, int /*key*/, int at) XPUFUSE_INLINE_LAMBDA {
+      tile.weights()[at] *= tile.spare()[at] - mean;
+    });
+    if (row.leads() && task.slice == 0 && row.index() < task.rows.tokens.size()) {
+      means[problem.row(task.sequence, head, task.rows.tokens.first + row.index())] = mean;
+    }
   }
 
   XPUFUSE_DEVICE void operator()(const WorkGroup& group) const { run_parked(group, *this); }
@@ -85,10 +118,14 @@ struct Gradient {
         if (row.is_all_hidden(problem, sequence, head, other, tile.votes())) continue;
         tile.dot(own_scored, own, other_scored, other, tile.weights());
         if (means != nullptr) tile.dot(own_weighed, own, other_weighed, other, tile.spare());
-        row.for_each_pair(other, [&](int query, int key, int at) XPUFUSE_INLINE_LAMBDA {
-          tile.weights()[at] =
-              weight_of(sequence, head, query, key, tile.weights()[at], tile.spare() + at);
-        });
+        if (kOfQueries && seen.size() <= PairTile::kOtherTokens) {
+          weigh_every_key(task, tile, row, other);
+        } else {
+          row.for_each_pair(other, [&](int query, int key, int at) XPUFUSE_INLINE_LAMBDA {
+            const Pair pair = pair_of(sequence, head, query, key, tile.weights()[at]);
+            tile.weights()[at] = weight_of(pair, tile.spare() + at);
+          });
+        }
         tile.mix(mixed, other, task.slice, sums);
       }
     }

@@ -11,6 +11,11 @@ def test_family(target, family):
     run_family(family, target, 3)
 
 
+@pytest.mark.parametrize("seed", [4694, 5119, 9420])
+def test_roundings_cancel_in_the_gradients_of_attention_over_few_keys(target, seed):
+    assert run_case(seed, target).way == "kernels"
+
+
 def test_a_case_follows_from_its_seed():
     assert str(case_for(4)) == str(case_for(4)) != str(case_for(4 + len(FAMILIES)))
 

@@ -24,18 +24,35 @@ struct QueryStats {
 };
 
 // Scores become weights after dropout, and the gradients of those weights become the scores'.
+// Returns each query's sum of those. `undropped`, if given, gets the weights before dropout.
 template <class Factors>
-void differentiate(const QueryStats stats, TokenRange keys, float* scores, float* grads,
-                   const Factors factors) {
+PanelRow differentiate(const QueryStats stats, TokenRange keys, float* scores, float* grads,
+                       float* undropped, const Factors factors) {
+  PanelRow sums{};
   Index at = row_of(keys.first);
   for (int key = keys.first; key < keys.last; ++key) {
 #pragma GCC unroll 4
     for (Index v = 0; v < kTileVectors; ++v, at += kLanes) {
       const Vec weight = exp_of(load(scores + at) - stats.highest[v]) * stats.normalizer[v];
       const Vec factor = factors(key, v);
+      const Vec grad = math::score_gradient(weight, load(grads + at) * factor - stats.mean_grad[v]);
+      if (undropped != nullptr) store(undropped + at, weight);
       store(scores + at, weight * factor);
-      store(grads + at,
-            math::score_gradient(weight, load(grads + at) * factor - stats.mean_grad[v]));
+      store(grads + at, grad);
+      sums[v] += grad;
+    }
+  }
+  return sums;
+}
+
+// The gradients of all of a query's scores should sum to zero. What they do sum to is the rounding
+// in grad_out · out, which entered in proportion to the weights, and matters when those are few.
+void cancel_rounding(const PanelRow sums, TokenRange keys, const float* weights, float* grads) {
+  Index at = row_of(keys.first);
+  for (int key = keys.first; key < keys.last; ++key) {
+#pragma GCC unroll 4
+    for (Index v = 0; v < kTileVectors; ++v, at += kLanes) {
+      store(grads + at, load(grads + at) - load(weights + at) * sums[v]);
     }
   }
 }
@@ -54,6 +71,7 @@ class Backward {
         weights_(pieces.take(kSpreadQueries * kBlockRows)),
         grad_scores_(pieces.take(kSpreadQueries * kBlockRows)),
         cap_derivatives_(pieces.take(kScoreFloats)),
+        undropped_(pieces.take(kScoreFloats)),
         grad_keys_(tensors.query, tensors.grad_key, most_keys, pieces),
         grad_values_(tensors.grad_out, tensors.grad_value, most_keys, pieces) {}
 
@@ -128,14 +146,19 @@ class Backward {
     keys_.dot(keys, queries_ + first_feature, problem_.scale, scores);
     adjust_scores(problem_, panel, keys, scores, cap_derivatives_);
     values_.dot(keys, grad_outs_ + index * kTileColumns * problem_.value_features, 1, grads);
+    const TokenRange seen = problem_.keys_of(*panel.sequence, panel.queries);
+    const bool has_every_key = seen.first / kBlockKeys == (seen.last - 1) / kBlockKeys;
+    PanelRow sums;
     if (problem_.seed) {
-      differentiate(stats_[index], keys, scores, grads,
-                    [dropout = PanelDropout(problem_, panel)](int key, Index vector) {
-                      return dropout.factors(key, vector);
-                    });
+      sums = differentiate(stats_[index], keys, scores, grads, has_every_key ? undropped_ : nullptr,
+                           [dropout = PanelDropout(problem_, panel)](int key, Index vector) {
+                             return dropout.factors(key, vector);
+                           });
     } else {
-      differentiate(stats_[index], keys, scores, grads, [](int, Index) { return splat(1); });
+      sums = differentiate(stats_[index], keys, scores, grads, nullptr,
+                           [](int, Index) { return splat(1); });
     }
+    if (has_every_key) cancel_rounding(sums, keys, problem_.seed ? undropped_ : scores, grads);
     if (problem_.softcap > 0) {
       const Index first = row_of(keys.first);
       for (Index at = first; at < first + keys.size() * kTileColumns; at += kLanes) {
@@ -156,6 +179,7 @@ class Backward {
   float* weights_;
   float* grad_scores_;
   float* cap_derivatives_;
+  float* undropped_;
   Spread grad_keys_;
   Spread grad_values_;
   std::array<QueryStats, kSpreadQueries / kTileColumns> stats_;

@@ -53,6 +53,11 @@ def accuracy(target: Target, make: Maker, dtype: torch.dtype, reduction: str) ->
         verify(target, make(reduction=reduction, **options).but(dtype=dtype))
 
 
+@section.check()
+def only_class_gets_no_gradient(target: Target) -> None:
+    verify(target, loss(48, 1, reduction="none", label_smoothing=0.1))
+
+
 @section.check(DTYPES)
 def long_rows(target: Target, dtype: torch.dtype) -> None:
     """A GPU cuts them into segments, and no two of them have the same alignment."""
