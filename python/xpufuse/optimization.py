@@ -1,5 +1,6 @@
 """optimize() and explain(). Dynamo loads on the first call, which keeps `import xpufuse` quick."""
 
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -89,6 +90,11 @@ def _check(model: object, optimizer: object, dtype: object, step_in_backward: bo
         )
     if step_in_backward and optimizer is None:
         raise ArgumentError("optimize: step_in_backward needs the optimizer")
+    if not torch._dynamo.is_dynamo_supported():
+        raise RuntimeError(
+            f"optimize: torch {torch.__version__} cannot capture a model on Python "
+            f"{platform.python_version()}; use a newer torch or an older Python"
+        )
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -350,3 +350,9 @@ def test_explain_prints_names_and_reasons_and_changes_nothing(capsys, monkeypatc
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(xpufuse.ArgumentError, match=message):
         xpufuse.optimize(**{"model": mlp(), **arguments})
+
+
+def test_a_python_too_new_for_torch_is_named(monkeypatch):
+    monkeypatch.setattr("torch._dynamo.is_dynamo_supported", lambda: False)
+    with pytest.raises(RuntimeError, match="use a newer torch or an older Python"):
+        xpufuse.optimize(mlp())
