@@ -2,13 +2,11 @@
 // evenly spaced grid in each. So they share one loop, and differ in their tables of those grids.
 #include "cpu/kernels/depthwise.h"
 
-#include <span>
 #include <vector>
 
 #include "core/shapes.h"
 #include "core/workspace.h"
-#include "cpu/kernels/output.h"
-#include "cpu/kernels/prefetcher.h"
+#include "cpu/kernels/depthwise_sums.h"
 #include "cpu/parallel.h"
 
 namespace xpufuse::cpu::XPUFUSE_ISA::depthwise {
@@ -16,21 +14,6 @@ namespace {
 
 constexpr int kDown = 0;
 constexpr int kAcross = 1;
-constexpr Index kMostVectors = 4;
-constexpr Index kBlockChannels = kMostVectors * kLanes;
-
-// One axis of a grid: evenly spaced offsets into the left image, paired with some into the right.
-struct Run {
-  Index count = 0;
-  Index left = 0, right = 0;
-  Index left_step = 0, right_step = 0;
-
-  void add(Index next_left, Index next_right) {
-    if (count == 0) *this = {0, next_left, next_right};
-    if (count == 1) *this = {1, left, right, next_left - left, next_right - right};
-    ++count;
-  }
-};
 
 // Positions along one axis: of the input, of the filter's tap that lies on it, and of the output.
 struct Meeting {
@@ -76,80 +59,6 @@ Elements pixel_of(const Tensor& image, Index sample, Index row = 0, Index column
 
 Index pixel_bytes(const Tensor& image) { return image.shape[1] * size_of(image.dtype); }
 
-// A block of channels skips through memory in a way that the hardware does not foresee. This
-// spreads a region over the sums of so many pixels.
-Prefetcher fetching(const Prefetcher::Region& region, Index pixels, Index channels) {
-  return {region, pixels * ceil_div(channels, kBlockChannels), Prefetcher::kDepthPerStep};
-}
-
-// Consecutive pixels of one row of a result, which start at `offset`.
-struct Pixels {
-  Elements left, right;
-  Run down;
-  std::span<const Run> across;
-  Index offset, channels;
-  std::span<Prefetcher> ahead;
-};
-
-// `Vectors` vectors of channels from `first`, of which `read(image, at)` loads one.
-template <Index Vectors, class Read>
-[[gnu::noinline]] void sum_vectors(const Pixels& pixels, Index first, const Output& output,
-                                   const Read read) {
-  const Run down = pixels.down;
-  const Elements left = pixels.left + (down.left + first);
-  const Elements right = pixels.right + (down.right + first);
-  Index offset = pixels.offset + first;
-  for (const Run across : pixels.across) {
-    for (Prefetcher& each : pixels.ahead) each.step();
-    std::array<Vec, Vectors> sums{};
-    for (Index row = 0; row < down.count; ++row) {
-      Index in_left = row * down.left_step + across.left;
-      Index in_right = row * down.right_step + across.right;
-      for (Index column = 0; column < across.count; ++column) {
-#pragma GCC unroll 4
-        for (Index v = 0; v < Vectors; ++v) {
-          sums[v] += read(left, in_left + v * kLanes) * read(right, in_right + v * kLanes);
-        }
-        in_left += across.left_step;
-        in_right += across.right_step;
-      }
-    }
-#pragma GCC unroll 4
-    for (Index v = 0; v < Vectors; ++v) {
-      const Index channel = first + v * kLanes;
-      output.write(offset + v * kLanes, channel, pixels.channels - channel, sums[v]);
-    }
-    offset += pixels.channels;
-  }
-}
-
-template <DType kDType>
-void sum_channels(const Pixels& pixels, Index first, Index last, const Output& output) {
-  const auto whole = [](Elements image, Index at) XPUFUSE_INLINE_LAMBDA {
-    return Elements(image.floats(), kDType).load(at);
-  };
-  for (; first + kBlockChannels <= last; first += kBlockChannels) {
-    sum_vectors<kMostVectors>(pixels, first, output, whole);
-  }
-  for (; first + 2 * kLanes <= last; first += 2 * kLanes)
-    sum_vectors<2>(pixels, first, output, whole);
-  for (; first + kLanes <= last; first += kLanes) sum_vectors<1>(pixels, first, output, whole);
-  if (first == last) return;
-  sum_vectors<1>(pixels, first, output,
-                 [count = last - first](Elements image, Index at) XPUFUSE_INLINE_LAMBDA {
-                   return kDType == DType::float32 ? load_first(image.floats() + at, count)
-                                                   : image.load(at, count);
-                 });
-}
-
-// A loop for each dtype, since a branch would cost as much as the product.
-void sum_products(const Pixels& pixels, Index first, Index last, const Output& output) {
-  const DType dtype = pixels.left.dtype();
-  if (dtype == DType::float32) sum_channels<DType::float32>(pixels, first, last, output);
-  if (dtype == DType::bfloat16) sum_channels<DType::bfloat16>(pixels, first, last, output);
-  if (dtype == DType::float16) sum_channels<DType::float16>(pixels, first, last, output);
-}
-
 // Each sample of `result` from that of `image`, and the filters.
 template <class TermOf>
 void filter(const Stream& stream, const Convolution& convolution, const Tensor& image,
@@ -164,6 +73,7 @@ void filter(const Stream& stream, const Convolution& convolution, const Tensor& 
   const Index spans = ceil_div(width, kSpan);
   const Index tasks = result.shape[0] * height * spans;
   const Index image_pixels = image.shape[0] * image.shape[2] * image.shape[3];
+  // In pixels: past the rows that a task reads.
   const Index lead = convolution.filters.shape[2] * std::min(image.shape[3], kSpan * 2);
   parallel_for(stream.threads, tasks, [&](Index task, int /*thread*/) {
     const Index row = task / spans;
