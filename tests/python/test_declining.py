@@ -24,7 +24,7 @@ LARGE = {
     "packed": linear((16, 2048), 2048),
     "winograd": conv2d((2, 64, 32, 32), 64, padding=1, channels_last=ALL_IMAGES),
     "unfolded": conv2d((8, 128, 2, 2), 128, padding=1),
-    "depthwise": conv2d((2, 64, 32, 32), 64, groups=64, channels_last=ALL_IMAGES),
+    "depthwise": conv2d((2, 64, 32, 32), 64, (5, 5), groups=64, channels_last=ALL_IMAGES),
     "fused": group_norm((4, 96, 32, 32), 8, channels_last=ALL_IMAGES),
     "vendor+epilogue": conv2d((8, 3, 129, 129), 64, stride=2),
 }

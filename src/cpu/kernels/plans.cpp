@@ -96,12 +96,15 @@ const char* object_to_depthwise(const Conv2dProblem& problem) {
   const double multiplications =
       static_cast<double>(output_pixels(problem) * channels) * static_cast<double>(taps);
   if (channels < kLanes) return "the channels do not fill a vector";
-  // oneDNN's 16-bit gradients are quick only for a small filter without a stride.
+  // oneDNN's gradients are quick only for a small filter without a stride.
   const bool is_plain = taps <= 9 && problem.geometry.stride == Conv2dGeometry::Pair{1, 1};
   if (problem.dtype != DType::float32 && (is_plain || !has_only_dot_products(problem.dtype))) {
     return object_to_half(problem.dtype, multiplications);
   }
   if (!problem.channels_last) return kConverting;
+  if (is_plain && output_pixels(problem) * channels < kBeyondCache) {
+    return "oneDNN is faster with a small filter on images that stay in cache";
+  }
   return multiplications < kFewestMultiplications / 10 ? kTooSmall : nullptr;
 }
 
