@@ -90,7 +90,7 @@ def _check(model: object, optimizer: object, dtype: object, step_in_backward: bo
         )
     if step_in_backward and optimizer is None:
         raise ArgumentError("optimize: step_in_backward needs the optimizer")
-    if not torch._dynamo.is_dynamo_supported():
+    if not torch._dynamo.eval_frame.is_dynamo_supported():
         raise RuntimeError(
             f"optimize: torch {torch.__version__} cannot capture a model on Python "
             f"{platform.python_version()}; use a newer torch or an older Python"

@@ -353,6 +353,6 @@ def test_bad_arguments_are_named(arguments, message):
 
 
 def test_a_python_too_new_for_torch_is_named(monkeypatch):
-    monkeypatch.setattr("torch._dynamo.is_dynamo_supported", lambda: False)
+    monkeypatch.setattr("torch._dynamo.eval_frame.is_dynamo_supported", lambda: False)
     with pytest.raises(RuntimeError, match="use a newer torch or an older Python"):
         xpufuse.optimize(mlp())

@@ -100,7 +100,9 @@ def test_takes_every_geometry(target, problem, layout):
     with xpufuse.record() as calls:
         for dtype in DTYPES.values():
             verify(target, problem.but(channels_last=layout, dtype=dtype))
-    assert {call.implementation for call in calls} == {"onednn"}
+    # On the CPU device, oneDNN's weight gradient of this one would overrun its workspace.
+    declined = target.device_type == "cpu" and problem is GEOMETRIES["strided_1x1_few_channels"]
+    assert {call.implementation for call in calls} == {"vendor+epilogue" if declined else "onednn"}
 
 
 @pytest.mark.parametrize("operator", ["linear", "conv2d"])
