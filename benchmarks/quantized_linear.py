@@ -23,7 +23,12 @@ DECODED = [(576, 49152), (4096, 4096), (4096, 14336)]
 DECODED_ON_GPUS = [(8192, 28672), (28672, 8192)]
 # With the rows first.
 PREFILLED = [(32, 1536, 576), (128, 576, 1536), (512, 2048, 2048)]
-PREFILLED_ON_GPUS = [(512, 4096, 4096), (2048, 4096, 14336), (2048, 8192, 28672)]
+PREFILLED_ON_GPUS = [
+    (128, 4096, 14336),
+    (512, 4096, 4096),
+    (2048, 4096, 14336),
+    (2048, 8192, 28672),
+]
 # Copies of a weight are read in turn, until this much lies between two readings of the same one.
 BEYOND_CACHES = 256 << 20
 
@@ -74,6 +79,10 @@ def decoding(weight: QuantizedWeight, x: Tensor, peak: float, seconds: float) ->
 
 def prefill(weight: QuantizedWeight, x: Tensor, seconds: float) -> Iterator[str]:
     ours = partial(quantized_linear, weight=weight)
+    if x.is_cuda:
+        own = device_seconds(partial(ours, x))
+        other = device_seconds(partial(F.linear, x, weight.dequantize()))
+        yield f", on the device alone {own * 1e6:.0f} µs, {own / other:.2f} of PyTorch's"
     for name, product in (("PyTorch's", F.linear), ("ours", xpufuse.functional.linear)):
         for case in passes("", ours, partial(product, weight=weight.dequantize()), [x]):
             timing = measure(case, x.device.type, seconds)

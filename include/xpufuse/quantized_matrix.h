@@ -29,7 +29,7 @@ struct QuantizedMatrix {
   std::int64_t group_size = 0;            // A multiple of 32. The last group may be short.
   std::span<const std::uint8_t> codes{};  // Words [panels][words in a row][16], aligned to 16.
   Tensor scales{};                        // Contiguous [panels, groups, 16], aligned to 16.
-  // Laid out like the scales, and aligned to 4. Without them an integer's zero is 8 or 128.
+  // Codes, laid out like the scales and aligned to 4. Without them an integer's zero is 8 or 128.
   std::span<const std::uint8_t> zeros{};
 };
 

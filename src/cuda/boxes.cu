@@ -27,20 +27,26 @@ int2 width_first(const Conv2dGeometry::Pair& pair) {
 
 }  // namespace
 
-Boxes Boxes::of_matrix(const View& matrix) {
+CUtensorMap map_matrix(const void* data, CUtensorMapDataType type, std::array<Index, 2> sizes,
+                       Index pitch, std::array<int, 2> box, CUtensorMapSwizzle swizzle) {
   static auto* const encode =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  const std::array<cuuint64_t, 2> sizes{static_cast<cuuint64_t>(matrix.columns.size),
-                                        static_cast<cuuint64_t>(matrix.rows.size)};
-  const cuuint64_t pitch = matrix.rows.inner_stride * sizeof(float);
-  const std::array<cuuint32_t, 2> box{kChunk, kBlock};
+  const auto dimensions = std::bit_cast<std::array<cuuint64_t, 2>>(sizes);
+  const auto box_dimensions = std::bit_cast<std::array<cuuint32_t, 2>>(box);
+  const cuuint64_t stride = pitch;
   const std::array<cuuint32_t, 2> steps{1, 1};
-  Boxes boxes{};
-  check_encoding(encode(&boxes.map, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 2, matrix.data, sizes.data(),
-                        &pitch, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                        CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
-  return boxes;
+  CUtensorMap map{};
+  check_encoding(encode(&map, type, 2, const_cast<void*>(data), dimensions.data(), &stride,
+                        box_dimensions.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+  return map;
+}
+
+Boxes Boxes::of_matrix(const View& matrix) {
+  return {.map = map_matrix(matrix.data, CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
+                            {matrix.columns.size, matrix.rows.size},
+                            matrix.rows.inner_stride * Index{sizeof(float)}, {kChunk, kBlock},
+                            CU_TENSOR_MAP_SWIZZLE_128B)};
 }
 
 Boxes Boxes::of_image(const View& pixels, const Conv2dProblem& problem) {

@@ -13,6 +13,10 @@ namespace xpufuse::cuda {
 inline constexpr int kChunk = 32;
 inline constexpr int kBoxBytes = kBlock * kChunk * sizeof(float);
 
+// For copy_box(). Sizes are in elements, columns first, and the pitch is in bytes.
+CUtensorMap map_matrix(const void* data, CUtensorMapDataType type, std::array<Index, 2> sizes,
+                       Index pitch, std::array<int, 2> box, CUtensorMapSwizzle swizzle);
+
 struct Boxes {
   CUtensorMap map;
   bool image;

@@ -9,10 +9,44 @@ namespace xpufuse::cuda {
 
 using SharedAddress = std::uint32_t;
 
+// Eight rows of 128 bytes, within which the copy engine and the tensor cores permute their pieces.
+inline constexpr int kSwizzlePeriod = 1024;
+
+// The shuffle tells the compiler that a warp's threads agree.
+XPUFUSE_DEVICE int uniform_warp() {
+  return __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);
+}
+
+XPUFUSE_DEVICE std::uint32_t load_shared_byte(SharedAddress address) {
+  std::uint32_t value = 0;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address));
+  return value;
+}
+
+XPUFUSE_DEVICE float load_shared(SharedAddress address) {
+  float value = 0;  // NOLINT(misc-const-correctness): the statement writes it.
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address));
+  return value;
+}
+
 XPUFUSE_DEVICE float2 load_shared_pair(SharedAddress address) {
   float2 pair;
   asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address));
   return pair;
+}
+
+XPUFUSE_DEVICE float4 load_shared_quad(SharedAddress address) {
+  float4 quad;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(quad.x), "=f"(quad.y), "=f"(quad.z), "=f"(quad.w)
+               : "r"(address));
+  return quad;
+}
+
+XPUFUSE_DEVICE void store_shared(SharedAddress address, float4 quad) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(quad.x), "f"(quad.y),
+               "f"(quad.z), "f"(quad.w)
+               : "memory");
 }
 
 // Stays where it is written, where an ordinary load would move down to its use.
@@ -22,6 +56,17 @@ XPUFUSE_DEVICE float4 load_now(const float* address) {
                : "=f"(quad.x), "=f"(quad.y), "=f"(quad.z), "=f"(quad.w)
                : "l"(address));
   return quad;
+}
+
+// A thread's own asynchronous copy of 16 bytes. It waits for those that it has committed together.
+XPUFUSE_DEVICE void copy_piece(SharedAddress to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
+               : "memory");
+}
+XPUFUSE_DEVICE void commit_pieces() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kStillPending>
+XPUFUSE_DEVICE void await_pieces() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
 }
 
 // A phase ends when all its arrivals, and all the bytes that they announced, have come.

@@ -6,11 +6,9 @@
 #include "cuda/matmul.h"
 #include "cuda/matmul_block.h"
 #include "cuda/matmul_pipeline.h"
+#include "cuda/warpgroups.h"
 
 namespace xpufuse::cuda {
-
-inline constexpr int kWarpgroup = 128;
-inline constexpr int kMatmulThreads = 3 * kWarpgroup;
 
 XPUFUSE_DEVICE void await_turn(int half) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + half), "n"(2 * kWarpgroup) : "memory");
@@ -59,11 +57,7 @@ XPUFUSE_DEVICE void consume(const Job& matmul, Ring<kColumns> ring, int half) {
 template <Order kOrder, int kColumns, class Job>
 __global__ void __launch_bounds__(kMatmulThreads, 1)
     split_matmul(const __grid_constant__ Job matmul) {
-  // NOLINTNEXTLINE(modernize-avoid-c-arrays): its size is set at launch.
-  extern __shared__ char shared[];
-  constexpr SharedAddress kPeriod = Ring<kColumns>::kSwizzlePeriod;
-  const auto start = static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
-  const Ring<kColumns> ring{(start + kPeriod - 1) / kPeriod * kPeriod};
+  const Ring<kColumns> ring{aligned_shared_memory()};
   if (threadIdx.x < Ring<kColumns>::kStages) {
     const Ring<kColumns> own{ring.base, static_cast<int>(threadIdx.x)};
     own.filled().initialize(4);
@@ -72,9 +66,7 @@ __global__ void __launch_bounds__(kMatmulThreads, 1)
   __syncthreads();
   gpu::await_earlier_kernels();
 
-  // The shuffle tells the compiler that a warp's threads agree.
-  const int warp = __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);
-  if (warp < 4) {
+  if (const int warp = uniform_warp(); warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (threadIdx.x % 32 == 0) produce<kOrder == Order::split_by_raw>(matmul, ring, warp);
   } else {
@@ -85,16 +77,7 @@ __global__ void __launch_bounds__(kMatmulThreads, 1)
 
 template <Order kOrder, int kColumns, class Job>
 void launch_job(const Stream& stream, const Job& job) {
-  constexpr int kBytes = Ring<kColumns>::kSharedBytes;
-  const auto* kernel = reinterpret_cast<const void*>(&split_matmul<kOrder, kColumns, Job>);
-  thread_local int allowed_on_device = -1;
-  if (allowed_on_device != stream.device) {
-    const DeviceGuard guard(stream);
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
-    allowed_on_device = stream.device;
-  }
-  launch_kernel(stream, kernel, std::min<Index>(job.tasks, device_of(stream).multiprocessors),
-                kMatmulThreads, kBytes, &job);
+  launch_persistent<split_matmul<kOrder, kColumns, Job>, Ring<kColumns>::kSharedBytes>(stream, job);
 }
 
 }  // namespace xpufuse::cuda

@@ -48,9 +48,8 @@ struct Ring {
   static constexpr int kStages = kColumns > 96 ? 3 : 4;
   static constexpr int kSplitBytes = kColumns * SplitMatrix::kRowBytes;
   static constexpr int kTileBytes = 4 * kBoxBytes + kSplitBytes;
-  static constexpr int kSwizzlePeriod = 1024;
-  static constexpr int kSharedBytes = kStages * (kTileBytes + 16) + kSwizzlePeriod;
-  static_assert(kTileBytes % kSwizzlePeriod == 0 && kSharedBytes <= 227 * 1024);
+  static constexpr int kSharedBytes = kStages * (kTileBytes + 16);
+  static_assert(kTileBytes % kSwizzlePeriod == 0);
   static_assert(kTileRows == 2 * kBlock && kBlock == 2 * kChunk);
 
   SharedAddress base;

@@ -1,10 +1,24 @@
 // Which problems the kernels take. Below the thresholds PyTorch needs a few tens of microseconds,
 // which is less than our launches cost the host.
+#include "cuda/plans.h"
+
 #include <algorithm>
 
 #include "core/shapes.h"
 #include "cuda/devices.h"
 #include "gpu/operators.h"
+#include "gpu/plans.h"
+
+namespace xpufuse::cuda {
+
+bool has_tensor_core_kernel(const Stream& stream, const QuantizedProblem& problem) {
+  const auto& [dtype, kind, rows, in, out, backward] = problem;
+  // The copy engine counts a panel's words in 31 bits.
+  return !backward && dtype != DType::float32 && device_of(stream).architecture == 90 &&
+         std::max({rows, in, out}) <= 1 << 28;
+}
+
+}  // namespace xpufuse::cuda
 
 namespace xpufuse::gpu {
 namespace {
@@ -34,6 +48,13 @@ Plan Operators::plan_linear(const Stream& stream, const LinearProblem& problem) 
   if (const char* reason = why_not_split(stream, dtype, {rows, in, out})) return {nullptr, reason};
   const double multiplications = static_cast<double>(rows * in) * static_cast<double>(out);
   return {"split", multiplications < 4e8 ? kTooSmall : nullptr};
+}
+
+Plan Operators::plan_quantized_linear(const Stream& stream, const QuantizedProblem& problem) {
+  if (problem.rows > cuda::kMostPlainRows && cuda::has_tensor_core_kernel(stream, problem)) {
+    return {"tensor_cores"};
+  }
+  return plan_shared_quantized(stream, problem);
 }
 
 Plan Operators::plan_conv2d(const Stream& stream, const Conv2dProblem& problem) {

@@ -73,11 +73,11 @@ Plan Operators::plan_attention(const Stream& /*stream*/, const AttentionOutline&
   // Sequences would go to PyTorch one call at a time, which only long ones repay.
   const double products = static_cast<double>(outline.queries * outline.keys) *
                           static_cast<double>(outline.heads * outline.features);
-  const bool repays = !decodes && outline.dtype != DType::float32 && products >= 2e9;
+  const bool repays = !decodes && outline.dtype != DType::float32 && products >= 5e8;
   return {kernel, outline.is_dense || repays ? "PyTorch's kernels use the tensor cores" : nullptr};
 }
 
-Plan Operators::plan_quantized_linear(const Stream& stream, const QuantizedProblem& problem) {
+Plan plan_shared_quantized(const Stream& stream, const QuantizedProblem& problem) {
   const auto& [dtype, kind, rows, in, out, backward] = problem;
   if (!backward) {
     // Up to here its arithmetic takes less time than writing and reading a 16-bit weight.
@@ -85,7 +85,7 @@ Plan Operators::plan_quantized_linear(const Stream& stream, const QuantizedProbl
     return {"decode", rows > kMostRows ? "a plain product is faster for this many rows" : nullptr};
   }
   constexpr Index kMostElements = Index{1} << 26;
-  const Plan plain = plan_linear(stream, {dtype, rows, in, out});
+  const Plan plain = Operators::plan_linear(stream, {dtype, rows, in, out});
   if (plain.kernel == nullptr) return plain;
   return {plain.kernel, in * out > kMostElements ? "the weight is better dequantized in slices"
                                                  : plain.objection};

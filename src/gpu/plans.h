@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/shapes.h"
+#include "xpufuse/quantized_linear.h"
 
 namespace xpufuse::gpu {
 
@@ -13,6 +14,9 @@ inline constexpr int kVectorWidth = 4;
 // Decoding reads the keys again for each query, from the cache that all work-groups share.
 inline constexpr int kFewQueries = 4;
 inline constexpr int kMostDecodedFeatures = 256;
+
+// For a back end without a quantized product of its own.
+Plan plan_shared_quantized(const Stream& stream, const QuantizedProblem& problem);
 
 // How a norm's passes see x. To a batch norm, a channels-last batch is one long sample. So is a
 // contiguous batch of small planes, in which each position of each plane counts as a channel.

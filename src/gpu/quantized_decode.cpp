@@ -1,8 +1,8 @@
-// Quantized products of a few rows. A work-group streams through one panel of the weight.
-#include "gpu/operators.h"
+// A work-group streams through one panel of the weight.
+#include "gpu/quantized_decode.h"
+
 #include "gpu/quantized_quad.h"
 #include "gpu/quantized_rows.h"
-#include "math/activations.h"
 
 namespace xpufuse::gpu {
 namespace {
@@ -10,18 +10,6 @@ namespace {
 // A work-item takes four rows of the weight, and every so many steps of its columns.
 constexpr int kSlices = kGroupSize / kQuadsInPanel;
 constexpr int kManyRows = kVectorWidth;
-
-struct Finish {
-  Elements bias, residual, pre_activation, gate, out;
-  Activation activation;
-
-  XPUFUSE_DEVICE void operator()(Index at, Index channel, float sum) const {
-    const float z = sum + bias.get_or(channel, 0);
-    if (pre_activation.data != nullptr) pre_activation.set(at, z);
-    const float value = math::Activations::value(activation, z);
-    out.set(at, value * gate.get_or(at, 1) + residual.get_or(at, 0));
-  }
-};
 
 template <Quantization Kind, int Rows>
 struct Decode {
@@ -44,7 +32,7 @@ struct Decode {
   Reader weight;
   TiledRows<Rows> x;
   Elements hidden, up;
-  Finish finish;
+  DecodedOutput finish;
   Index rows, channels, rank;
   int steps;
   unsigned row_tiles;
@@ -165,15 +153,8 @@ void decode(const Stream& stream, const Tensor& x, std::span<const QuantizedProd
   Workspace<float> memory;
   const TiledRows<Rows> tiled = tile_rows<Rows>(stream, x, memory);
   const Index row_tiles = ceil_div(x.shape[0], Rows);
-  Elements gate;
   for (const QuantizedProduct& product : products) {
-    const Epilogue& epilogue = product.epilogue;
-    const Finish finish{Elements::of(epilogue.bias),
-                        Elements::of(epilogue.residual),
-                        Elements::of(epilogue.pre_activation),
-                        gate,
-                        Elements::of(product.out),
-                        epilogue.activation};
+    const auto finish = DecodedOutput::of(product, gated && &product != products.data());
     visit_kind(product.weight.kind, [&](auto kind) {
       using Kernel = Decode<decltype(kind)::value, Rows>;
       const auto& [hidden, up] = product.adapter;
@@ -183,14 +164,13 @@ void decode(const Stream& stream, const Tensor& x, std::span<const QuantizedProd
                     static_cast<int>(ceil_div(x.shape[1], Kernel::kStepColumns)),
                     static_cast<unsigned>(row_tiles)});
     });
-    if (gated) gate = finish.out;
   }
 }
 
 }  // namespace
 
-void Operators::quantized_products(const Stream& stream, const Tensor& x,
-                                   std::span<const QuantizedProduct> products, bool gated) {
+void decode_quantized(const Stream& stream, const Tensor& x,
+                      std::span<const QuantizedProduct> products, bool gated) {
   (x.shape[0] == 1 ? decode<1> : decode<kManyRows>)(stream, x, products, gated);
 }
 

@@ -2,6 +2,7 @@
 #include "gpu/operators.h"
 
 #include "core/workspace.h"
+#include "gpu/quantized_decode.h"
 #include "sycl/product.h"
 
 namespace xpufuse::gpu {
@@ -46,6 +47,11 @@ void Operators::projections_backward(const Stream& stream, const Tensor& x,
     }
     started = true;
   }
+}
+
+void Operators::quantized_products(const Stream& stream, const Tensor& x,
+                                   std::span<const QuantizedProduct> products, bool gated) {
+  decode_quantized(stream, x, products, gated);
 }
 
 void Operators::conv2d_forward(const Stream& stream, const Tensor& x, const Tensor& weight,

@@ -1,4 +1,6 @@
 // Which products oneDNN takes.
+#include "gpu/plans.h"
+
 #include <algorithm>
 
 #include "gpu/operators.h"
@@ -29,6 +31,10 @@ Plan Operators::plan_epilogue(const Stream& /*stream*/, DType /*dtype*/,
 Plan Operators::plan_linear(const Stream& /*stream*/, const LinearProblem& problem) {
   const auto& [dtype, rows, in, out] = problem;
   return plan_product({rows * in, in * out, rows * out});
+}
+
+Plan Operators::plan_quantized_linear(const Stream& stream, const QuantizedProblem& problem) {
+  return plan_shared_quantized(stream, problem);
 }
 
 Plan Operators::plan_conv2d(const Stream& /*stream*/, const Conv2dProblem& problem) {
