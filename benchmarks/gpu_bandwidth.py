@@ -1,5 +1,6 @@
 """python -m benchmarks.gpu_bandwidth: the memory-bound kernels, beside a device-to-device copy."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -96,13 +97,13 @@ def cases(dtype: torch.dtype) -> Iterator[Case]:
 
 def main() -> None:
     columns = [
-        {name: passes / device_seconds(work) for name, passes, work in cases(dtype)}
-        for dtype in DTYPES
+        {name: size * passes / device_seconds(work) for name, passes, work in cases(dtype)}
+        for dtype, size in ((each, math.prod(SHAPE) * each.itemsize) for each in DTYPES)
     ]
+    copied = max(rates["copy"] for rates in columns)
     table = Table("Share of a copy's bandwidth", *map(str, DTYPES))
     for name in columns[0]:
-        table.add_row(name, *(f"{rates[name] / rates['copy']:.0%}" for rates in columns))
-    copied = columns[0]["copy"] * torch.Size(SHAPE).numel() * 4
+        table.add_row(name, *(f"{rates[name] / copied:.0%}" for rates in columns))
     Console().print(f"{torch.cuda.get_device_name()}: a copy moves {copied / 1e12:.2f} TB/s", table)
 
 

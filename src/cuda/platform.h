@@ -74,6 +74,16 @@ XPUFUSE_DEVICE std::uint16_t to_bfloat16(float value) {
   return __bfloat16_as_ushort(__float2bfloat16_rn(value));
 }
 
+XPUFUSE_DEVICE void fetch_into_cache([[maybe_unused]] const std::byte* first,
+                                     [[maybe_unused]] const std::byte* end) {
+#if __CUDA_ARCH__ == 900
+  first += -reinterpret_cast<std::uintptr_t>(first) % 16;
+  if (const int bytes = static_cast<int>(end - first) & -16; bytes > 0) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+  }
+#endif
+}
+
 // Every kernel calls this before it touches global memory.
 XPUFUSE_DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ == 900

@@ -12,6 +12,7 @@
 //   from_float16(), to_float16(), to_bfloat16()
 //   maximum()         of two floats, passing over NaN
 //   exponent_of()     a power of two
+//   fetch_into_cache(first, end)    a hint from one work-item, for bytes that others will read
 //   launch(stream, groups, kernel)  queues kernel(WorkGroup), with Kernel::kLocalFloats at local().
 //                                   A Kernel::kResidentGroups of 1 or 2 asks for more registers.
 //   resident_groups<Kernel>(stream) about how many work-groups the device runs at once

@@ -68,10 +68,10 @@ struct AnyDType {
   static XPUFUSE_DEVICE DType of(Elements tensor) { return tensor.dtype; }
 };
 
-// A pass over 16-bit tensors alone has no instructions to spare for asking.
+// For a pass that has no instructions to spare for asking, as one over 16-bit tensors alone.
 template <DType kDType>
 struct OnlyDType {
-  static constexpr int kWords = kVectorWidth / 2;
+  static constexpr int kWords = kDType == DType::float32 ? kVectorWidth : kVectorWidth / 2;
   static XPUFUSE_DEVICE DType of(Elements /*tensor*/) { return kDType; }
 };
 

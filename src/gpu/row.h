@@ -17,6 +17,9 @@ inline constexpr bool kSpecializes = kLoadsInFlight > 1;
 
 // Gives each row the smallest team that has it in registers, or else a whole work-group.
 struct RowTeams {
+  // For one work-group. With more, the cache drops rows before they are read.
+  static constexpr int kMostFetchedBytes = 24 << 10;
+
   Index rows;
   int width, size;
 
@@ -38,6 +41,24 @@ struct RowTeams {
       run(true);
     } else {
       run(false);
+    }
+  }
+
+  // While a work-group reduces, it has no loads under way. So it asks for rows that come later.
+  template <class Formula>
+  XPUFUSE_DEVICE void fetch_ahead(const WorkGroup& group, const Formula& formula, Index first,
+                                  int shares = 1) const {
+    if constexpr (kSpecializes && requires { formula.streamed(); }) {
+      if (group.item() != 0 || first >= rows) return;
+      const Index count = smaller<Index>(per_group(), rows - first);
+      Index room = Index{shares} * kMostFetchedBytes;
+#pragma unroll
+      for (const math::Matrix& matrix : formula.streamed()) {
+        const auto* const data = static_cast<const std::byte*>(matrix.data);
+        const Index row_bytes = Index{width} * size_of(matrix.dtype);
+        if (data == nullptr || (room -= count * row_bytes) < 0) return;
+        fetch_into_cache(data + first * row_bytes, data + (first + count) * row_bytes);
+      }
     }
   }
 

@@ -70,11 +70,12 @@ struct GroupSums : Operand<Access> {
 };
 
 // Each work-group takes rows all over the tensor, and leaves one row of sums for each parameter.
-template <class Access>
+// A wide one has a multiprocessor's registers to itself, and takes only rows that fit them.
+template <class Access, bool kWide>
 struct RowNormGradients {
   // Four tensors and two sums are held at once.
-  static constexpr int kVectors = Access::kWidth == 1 ? 2 : kLoadsInFlight;
-  static constexpr int kResidentGroups = 2;
+  static constexpr int kVectors = (Access::kWidth == 1 ? 2 : kLoadsInFlight) * (kWide ? 2 : 1);
+  static constexpr int kResidentGroups = kWide ? 1 : 2;
   using Sums = GroupSums<Access, kVectors>;
   static constexpr int kLocalFloats = Sums::kLocalFloats + Team::kLocalFloats;
 
@@ -84,8 +85,12 @@ struct RowNormGradients {
   float *weight_sums, *bias_sums;
 
   XPUFUSE_DEVICE void operator()(const WorkGroup& group) const {
-    teams.by_fit(kVectors * Access::kWidth,
-                 [&](bool fits) XPUFUSE_INLINE_LAMBDA { run(group, fits); });
+    if constexpr (kWide) {
+      run(group, true);
+    } else {
+      teams.by_fit(kVectors * Access::kWidth,
+                   [&](bool fits) XPUFUSE_INLINE_LAMBDA { run(group, fits); });
+    }
   }
 
   XPUFUSE_DEVICE void run(const WorkGroup& group, bool fits) const {
@@ -98,6 +103,9 @@ struct RowNormGradients {
     Team team(group, teams.size, group.local() + Sums::kLocalFloats);
     const int count = teams.per_group();
     for (Index first = group.id() * count; first < teams.rows; first += groups * count) {
+      // Teams without barriers drift apart, and longer rows need the cache for their sums.
+      if (fits && teams.size > kSubGroupSize)
+        teams.fetch_ahead(group, formula, first + groups * count, kWide ? 2 : 1);
       const Row<Access, kVectors> row(team, teams, first + team.id(), fits);
       if constexpr (kOnePass) {
         formula(row, of_weight, of_bias);
@@ -110,10 +118,15 @@ struct RowNormGradients {
   }
 };
 
-template <class Access>
+template <class Access, bool kWide = false>
 void differentiate(const Stream& stream, const math::RowNormBackward& formula, Index rows,
                    Index width, const RowNormGrads& grads) {
-  using Kernel = RowNormGradients<Access>;
+  using Kernel = RowNormGradients<Access, kWide>;
+  if constexpr (kSpecializes && Access::kWidth > 1 && !kWide) {
+    if (ceil_div(width, Index{kGroupSize} * Kernel::kVectors * Access::kWidth) == 2) {
+      return differentiate<Access, true>(stream, formula, rows, width, grads);
+    }
+  }
   const RowTeams teams(rows, width, Access::kWidth, Kernel::kVectors * Access::kWidth);
   const Index fewest = ceil_div(teams.groups(), kMostRowsPerTeam);
   const Index groups = std::min(teams.groups(), round_up(fewest, resident_groups<Kernel>(stream)));
@@ -149,13 +162,13 @@ void Operators::row_norm_forward(const Stream& stream, const RowNorm& norm, floa
 void Operators::row_norm_backward(const Stream& stream, const RowNorm& norm, const Tensor& grad_out,
                                   const Tensor& grad_sum, const RowNormGrads& grads) {
   const auto formula = math::RowNormBackward::of(norm, grad_out, grad_sum, grads);
-  with_access(norm.width,
-              {formula.sum, formula.weight, formula.grad_out, formula.grad_sum, formula.grad_x,
-               formula.grad_residual},
-              [&]<class Access>(Access /*which*/) {
-                differentiate<Access>(stream, formula, norm.x.numel() / norm.width, norm.width,
-                                      grads);
-              });
+  with_access<true>(norm.width,
+                    {formula.sum, formula.weight, formula.grad_out, formula.grad_sum,
+                     formula.grad_x, formula.grad_residual},
+                    [&]<class Access>(Access /*which*/) {
+                      differentiate<Access>(stream, formula, norm.x.numel() / norm.width,
+                                            norm.width, grads);
+                    });
 }
 
 }  // namespace xpufuse::gpu

@@ -11,8 +11,9 @@ namespace xpufuse::gpu {
 template <class Access>
 inline constexpr int kRowVectors = 2 * Access::kLoads;
 
-// Calls run(access) with the fastest Access that suits all the matrices, and rows of `width`.
-template <class Run>
+// Calls run(access) with the fastest Access that suits all the matrices, and rows of `width`. Only
+// the heaviest formulas gain from code for fp32 alone.
+template <bool kIsHeavy = false, class Run>
 void with_access(Index width, std::initializer_list<math::Matrix> matrices, const Run& run) {
   const auto every = [&](const auto& holds) {
     return std::ranges::all_of(
@@ -29,6 +30,9 @@ void with_access(Index width, std::initializer_list<math::Matrix> matrices, cons
     };
     if (only(DType::bfloat16)) return run(VectorAccess<OnlyDType<DType::bfloat16>>{});
     if (only(DType::float16)) return run(VectorAccess<OnlyDType<DType::float16>>{});
+    if constexpr (kIsHeavy) {
+      if (only(DType::float32)) return run(VectorAccess<OnlyDType<DType::float32>>{});
+    }
   }
   return run(VectorAccess<AnyDType>{});
 }
@@ -39,8 +43,10 @@ struct RowWalk {
   static constexpr int kLocalFloats = Team::kLocalFloats;
   Formula formula;
   RowTeams teams;
+  Index lead;  // In work-groups.
 
   XPUFUSE_DEVICE void operator()(const WorkGroup& group) const {
+    teams.fetch_ahead(group, formula, (group.id() + lead) * teams.per_group());
     Team team(group, teams.size, group.local());
     const Index index = group.id() * teams.per_group() + team.id();
     teams.by_fit(Walked::kHeld, [&](bool fits) XPUFUSE_INLINE_LAMBDA {
@@ -53,7 +59,7 @@ template <class Access, int kVectors = kRowVectors<Access>, class Formula>
 void walk_rows_with(const Stream& stream, Index rows, Index width, const Formula& formula) {
   using Kernel = RowWalk<Formula, Access, kVectors>;
   const RowTeams teams(rows, width, Access::kWidth, Kernel::Walked::kHeld);
-  launch(stream, teams.groups(), Kernel{formula, teams});
+  launch(stream, teams.groups(), Kernel{formula, teams, resident_groups<Kernel>(stream) / 2});
 }
 
 // Queues formula(row) for each row. `matrices` are all that it reads and writes.

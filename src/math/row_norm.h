@@ -43,6 +43,8 @@ struct RowNormForward {
             eps};
   }
 
+  [[nodiscard]] XPUFUSE_INLINE std::array<Matrix, 2> streamed() const { return {x, residual}; }
+
   // Without a residual there is less memory traffic to hide idle arithmetic behind, so those cases
   // get code of their own, in which what is absent is a constant.
   template <class Row>
@@ -119,6 +121,10 @@ struct RowNormBackward {
             1 / static_cast<float>(norm.width)};
   }
 
+  [[nodiscard]] XPUFUSE_INLINE std::array<Matrix, 3> streamed() const {
+    return {sum, grad_out, grad_sum};
+  }
+
   template <class Row, class ColumnSums>
   XPUFUSE_INLINE void operator()(Row row, ColumnSums& grad_weight, ColumnSums& grad_bias) const {
     if (!Row::kSpecializes || centered) {
@@ -175,11 +181,13 @@ struct RowNormBackward {
     const auto totals = row.sums(plain, along);
     const float offset = centers ? totals[0] * share : 0;
     const float slope = totals[1] * share;
+    // One value is its own mean, but a fused multiply-add would leave it a rounding error.
+    const float gain = centers && share == 1 ? 0 : own.inverse_deviation;
 
     row.each(
         [=](F value, F grad, F factor, F passed, F& of_x, F& of_residual) XPUFUSE_INLINE_LAMBDA {
           const F rest = (grad * factor - offset) - own.normalized(value) * slope;
-          of_x = of_residual = rest * own.inverse_deviation + passed;
+          of_x = of_residual = rest * gain + passed;
         },
         values, grads, factors, passing, row.write(grad_x), row.write(grad_residual));
   }

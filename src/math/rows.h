@@ -17,7 +17,8 @@
 // path through a formula must reach the same ones. Only where `row.leads()` may a formula store a
 // result of the whole row, at `row.index()`. `row.prefetch(operand)` starts a later pass's reading
 // early, and `row.rounded(value, dtype)` is the value as a tensor of that dtype would return it.
-// `Row::kSpecializes` says whether code for each common case is worth its size.
+// `Row::kSpecializes` says whether code for each common case is worth its size. A formula may
+// list in `streamed()` the contiguous matrices whose coming rows a GPU is to fetch into its cache.
 //
 // On a GPU, what read() and hold() give stays in registers from pass to pass if the row fits there.
 // A longer row is read and computed again, so a pass must not overwrite what a later one reads.

@@ -62,6 +62,8 @@ class WorkGroup {
 XPUFUSE_DEVICE float maximum(float a, float b) { return __builtin_fmaxf(a, b); }
 XPUFUSE_DEVICE int exponent_of(int power) { return __builtin_ctz(power); }
 
+XPUFUSE_DEVICE void fetch_into_cache(const std::byte* /*first*/, const std::byte* /*end*/) {}
+
 XPUFUSE_DEVICE float from_float16(std::uint16_t bits) { return sycl::bit_cast<sycl::half>(bits); }
 
 XPUFUSE_DEVICE std::uint16_t to_float16(float value) {
