@@ -52,12 +52,18 @@ struct GateBackward : Elementwise<3> {
   }
 };
 
+// Rows that are not whole vectors may still be so together.
+ChannelLayout layout_of(const Tensor& matrix) {
+  if (matrix.width() % kVectorWidth == 0) return ChannelLayout::of(matrix).samples_merged();
+  return {1, 1, matrix.numel(), false, matrix.dtype};
+}
+
 }  // namespace
 
 void Operators::gate_forward(const Stream& stream, const Gate& gate, const Tensor& out) {
   const GateForward body{{{Elements::of(gate.gate), Elements::of(gate.up)}, gate.activation},
                          Elements::of(out)};
-  walk_channels(stream, ChannelLayout::of(out).samples_merged(), body, {body.out});
+  walk_channels(stream, layout_of(out), body, {body.out});
 }
 
 void Operators::gate_backward(const Stream& stream, const Gate& gate, const Tensor& grad_out,
@@ -67,8 +73,7 @@ void Operators::gate_backward(const Stream& stream, const Gate& gate, const Tens
       Elements::of(grad_gate),
       Elements::of(grad_up),
       Elements::of(out)};
-  walk_channels(stream, ChannelLayout::of(grad_out).samples_merged(), body,
-                {body.grad_gate, body.grad_up, body.out});
+  walk_channels(stream, layout_of(grad_out), body, {body.grad_gate, body.grad_up, body.out});
 }
 
 void Operators::gated_linear_forward(const Stream& stream, const Tensor& x, const Projection& gate,
