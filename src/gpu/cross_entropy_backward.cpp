@@ -35,8 +35,8 @@ struct LogitGradients {
     const float weight = grad * stats[row * kLossStats + 1];
     const float spread = rows.smoothing / static_cast<float>(rows.classes);
     const float others = grad * spread;
-    // In this order an only class has a share of exactly 1, and so no gradient.
-    const float its_own = grad * (1 - (rows.smoothing - spread));
+    // An only class has no gradient, however the two shares round.
+    const float its_own = rows.classes == 1 ? grad : grad * ((1 - rows.smoothing) + spread);
     const int chosen =
         label >= first && label < first + size ? static_cast<int>(label - first) : -1;
     Segment<DTypes>(advanced(rows.logits, row * rows.stride + first), to, size)
