@@ -5,11 +5,14 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import xpufuse
 from xpufuse import functional
+from xpufuse.llm import quantize
 from xpufuse.testing.conformance import large, problems
 from xpufuse.testing.conformance.harness import evaluate, evaluate_exactly
+from xpufuse.testing.conformance.tolerance import require_accurate
 
 
 class Network(nn.Module):
@@ -168,3 +171,37 @@ def test_split_products_of_more_than_2_to_the_31_elements(target, hopper, operat
     with xpufuse.record() as calls:
         large.verify_at_both_ends(target, large.ENDS[operator])
     assert {call.implementation for call in calls} == {"split"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "kernel"),
+    [("int4", 1, "DecodeInt4"), ("int4", 9, "DecodeInt4"), ("nf4", 9, "quantized_matmul")],
+)
+def test_quantized_products_run_on_the_tensor_cores(hopper, kind, rows, kernel):
+    weight = quantize(torch.randn(64, 256, device="cuda"), kind)
+    x = torch.randn(rows, 256, device="cuda", dtype=torch.float16)
+    with torch.profiler.profile(acc_events=True) as profile:
+        functional.quantized_linear(x, weight)
+        torch.cuda.synchronize()
+    assert any(kernel in event.name for event in profile.events())
+
+
+@pytest.mark.parametrize(("dtype", "masked"), [(torch.float32, False), (torch.float16, True)])
+def test_grouped_heads_reach_a_kernel_that_stores_no_scores(dtype, masked):
+    torch.manual_seed(0)
+    heads = {"query": 8, "key": 2, "value": 2, "grad": 8}
+    tensors = {name: torch.randn(2, n, 96, 64).to("cuda", dtype) for name, n in heads.items()}
+    *names, _ = heads
+    if masked:
+        tensors["mask"] = torch.rand(96, 96).cuda() < 0.8
+
+    def calling(attend):
+        options = {"is_causal": not masked, "enable_gqa": True}
+        return lambda given: attend(*map(given.get, (*names, "mask")), **options)
+
+    stock = calling(nn.functional.scaled_dot_product_attention)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        ours = evaluate(calling(functional.scaled_dot_product_attention), tensors, names)
+    theirs, exact = evaluate(stock, tensors, names), evaluate_exactly(stock, tensors, names)
+    for name in exact:
+        require_accurate(name, ours[name], theirs[name], exact[name])

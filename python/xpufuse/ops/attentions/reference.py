@@ -70,9 +70,19 @@ def _attend_dense(
     elif not is_causal:
         mask = _bias(args, offset)
         mask = mask.view(1, -1) if mask is not None and mask.dim() < 2 else mask
+    # PyTorch's CUDA kernel for fp32 and masks cannot share heads, and every score would be stored.
+    is_masked = mask is not None and not is_triangle
+    if grouped and query.is_cuda and (query.dtype == torch.float32 or is_masked):
+        key, value, grouped = _for_each_head(query, key), _for_each_head(query, value), False
     return F.scaled_dot_product_attention(
         query, key, value, mask, args.dropout, is_causal, scale=args.scale, enable_gqa=grouped
     )
+
+
+def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:
+    if shared.dim() > 2 and _is_grouped(query, shared):
+        return shared.repeat_interleave(query.shape[-3] // shared.shape[-3], -3)
+    return shared
 
 
 def _is_grouped(query: Tensor, shared: Tensor) -> bool:
@@ -107,12 +117,7 @@ def _spell_out(args: AttentionArgs, mask: Tensor | None, rows: Tensor | None) ->
     wide = torch.promote_types(args.x.dtype, torch.float32)
     query, key, value = [each.to(wide) for each in (args.x, args.key, args.value)]
     if query.dim() > 2:
-        key, value = [
-            each.repeat_interleave(query.shape[-3] // each.shape[-3], -3)
-            if each.dim() > 2 and _is_grouped(query, each)
-            else each
-            for each in (key, value)
-        ]
+        key, value = _for_each_head(query, key), _for_each_head(query, value)
     with torch.autocast(query.device.type, enabled=False):
         scores = query @ key.mT * args.scale
         if args.softcap:
