@@ -80,8 +80,9 @@ void cross_entropy_backward(const Stream& stream, const Tensor& logits, const La
 std::int64_t logit_chunk_rows(const LinearProblem& problem) {
   constexpr std::int64_t kLogitsWorthAChunk = 1 << 25;
   constexpr std::int64_t kWholeTiles = 128;
+  // Each chunk passes over the weight's fp32 gradient, so it may take as much memory as that.
   const std::int64_t most =
-      std::max({problem.in_features,
+      std::max({problem.in_features * size_of(DType::float32) / size_of(problem.dtype),
                 kLogitsWorthAChunk / std::max<std::int64_t>(problem.out_features, 1), kWholeTiles});
   return even_block(problem.rows, most, kWholeTiles);
 }
