@@ -93,6 +93,24 @@ def test_norm(name):
     assert_found(model, inputs_of(function, 3, 5, WIDTH), "_norm", pattern)
 
 
+def skip_without_gradients(m, x):
+    with torch.no_grad():
+        normed = m.norm(x)
+    return x + normed
+
+
+@pytest.mark.parametrize(
+    ("function", "is_passed_on"),
+    [
+        (lambda m, x: x + m.norm(x).sin(), True),
+        (skip_without_gradients, False),
+    ],
+)
+def test_a_skip_around_a_norm_gets_its_gradient_in_the_same_pass(function, is_passed_on, graphs):
+    judge(Net(function, norm=nn.LayerNorm(WIDTH)), torch.randn(3, 5, WIDTH))
+    assert any("return_sum" in node.kwargs for node in graphs[0].graph.nodes) == is_passed_on
+
+
 def turned(x):
     return torch.cat((-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]), dim=-1)
 

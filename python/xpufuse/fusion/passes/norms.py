@@ -5,7 +5,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from xpufuse import functional
-from xpufuse.fusion.effects import is_observable, memory, why_not_delay, written_after
+from xpufuse.fusion.effects import is_observable, memory, why_not_delay, writes, written_after
 from xpufuse.fusion.matching import (
     describe,
     is_call,
@@ -27,6 +27,7 @@ def fuse_norms(graph: Graph) -> None:
         found = _called(node) if is_call(node, "layer_norm", "rms_norm") else _written_out(node)
         if found and (norm := _emit(node, *found)):
             _take_sum(norm)
+            _pass_input_on(norm)
 
 
 def _called(node: Node) -> tuple[str, Node, Any, dict[str, Any]] | None:
@@ -154,10 +155,26 @@ def _take_sum(norm: Node) -> None:
     if not readers:
         total.graph.erase_node(total)
         return
+    replace([total], _returned_sum(norm, like=total))
+
+
+def _pass_input_on(norm: Node) -> None:
+    """A skip around the norm starts from its second result, so one pass sums both gradients."""
+    x: Any = norm.args[0]
+    skips = [each for each in x.users if each > norm and operands(each, "add") and not writes(each)]
+    if not skips or "residual" in norm.kwargs or memory(x) in written_after(norm):
+        return
+    if example(x).requires_grad and example(norm).requires_grad:
+        passed = _returned_sum(norm, like=x)
+        for skip in skips:
+            skip.replace_input_with(x, passed)
+
+
+def _returned_sum(norm: Node, like: Node) -> Node:
     norm.update_kwarg("return_sum", True)
     users = list(norm.users)
     out = result_of(norm, 0, like=norm)
     for user in users:
         user.replace_input_with(norm, out)
-    norm.meta["example_value"] = example(norm), example(total)
-    replace([total], result_of(norm, 1, like=total))
+    norm.meta["example_value"] = example(norm), example(like)
+    return result_of(norm, 1, like=like)
