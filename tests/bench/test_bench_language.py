@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,7 +17,7 @@ from xpu_bench.compare.gradients import Yardstick
 from xpu_bench.core import liger
 from xpu_bench.core.cost import _trace, step_cost
 from xpu_bench.core.errors import BenchError
-from xpu_bench.core.modes import LIGER, LIGER_WIDE, NO_LOGITS
+from xpu_bench.core.modes import COMPILED_BLOCKS, EAGER, LIGER, LIGER_WIDE, NO_LOGITS
 from xpu_bench.core.options import CompareOptions, DeviceType, RunOptions
 from xpu_bench.core.trainer import Trainer
 from xpu_bench.models.options import MlpOptions, ModelOptions
@@ -52,6 +53,21 @@ def test_only_a_language_model_gets_a_row_without_logits(tiny_llama):
     mlp = MlpOptions().load(RUN)
     assert "no_logits" not in rows(mlp)
     assert "language models" in rows(mlp, modes="eager,no_logits")["no_logits"].failure
+
+
+def test_blocks_are_compiled_without_a_mask(tiny_llama, monkeypatch):
+    calls = []
+
+    def backend(graph, inputs):
+        calls.extend(each for each in graph.graph.nodes if "dot_product" in str(each.target))
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    eager, compiled = (Trainer(load(tiny_llama), mode) for mode in (EAGER, COMPILED_BLOCKS))
+    torch.testing.assert_close(compiled.loss(compiled.batch(0)), eager.loss(eager.batch(0)))
+    assert {(each.kwargs["attn_mask"], each.kwargs["is_causal"]) for each in calls} == {
+        (None, True)
+    }
 
 
 def test_liger_is_a_peer_on_a_gpu_where_it_is_installed(tiny_llama, stand_in_liger, monkeypatch):

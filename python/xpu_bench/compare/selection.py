@@ -31,7 +31,7 @@ def rows_for(workload: Workload, modes: list[Mode], options: CompareOptions) -> 
     rows = []
     for mode in modes:
         row = ModeResult(mode)
-        if (mode.liger or not mode.keep_logits) and not workload.returns_logits:
+        if mode.is_for_language_models and not workload.returns_logits:
             if options.modes == ALL_MODES:
                 continue
             row.refuse("it is for causal and masked language models from transformers")

@@ -10,6 +10,7 @@ class Mode:
     torch_fused_optimizer: bool = False
     cudnn_benchmark: bool = False
     compiled: bool = False
+    by_block: bool = False
     uses_xpufuse: bool = False
     step_in_backward: bool = False
     keep_logits: bool = True
@@ -29,6 +30,10 @@ class Mode:
         return self.uses_xpufuse and not self.step_in_backward
 
     @property
+    def is_for_language_models(self) -> bool:
+        return self.liger or self.by_block or not self.keep_logits
+
+    @property
     def uses_dynamo(self) -> bool:
         return self.compiled or self.uses_xpufuse
 
@@ -36,13 +41,14 @@ class Mode:
 EAGER = Mode("eager")
 TUNED = Mode("tuned", channels_last=True, torch_fused_optimizer=True, cudnn_benchmark=True)
 COMPILED = replace(TUNED, name="compiled", compiled=True)
+COMPILED_BLOCKS = replace(COMPILED, name="compiled_blocks", by_block=True)
 TF32 = replace(COMPILED, name="tf32", tf32=True)
 LIGER = replace(TUNED, name="liger", liger=True)
 LIGER_WIDE = replace(LIGER, name="liger_wide", liger_wide_chunks=True)
-LIGER_COMPILED = replace(LIGER_WIDE, name="liger_compiled", compiled=True)
+LIGER_COMPILED = replace(LIGER_WIDE, name="liger_compiled", compiled=True, by_block=True)
 FUSED = Mode("fused", cudnn_benchmark=True, uses_xpufuse=True)
 NO_LOGITS = replace(FUSED, name="no_logits", keep_logits=False)
 STEP_IN_BACKWARD = replace(FUSED, name="step_in_backward", step_in_backward=True)
 
-STOCK_MODES = (EAGER, TUNED, COMPILED, TF32, LIGER, LIGER_WIDE, LIGER_COMPILED)
+STOCK_MODES = (EAGER, TUNED, COMPILED, COMPILED_BLOCKS, TF32, LIGER, LIGER_WIDE, LIGER_COMPILED)
 MODES = {mode.name: mode for mode in (*STOCK_MODES, FUSED, NO_LOGITS, STEP_IN_BACKWARD)}

@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -61,7 +62,9 @@ class Trainer:
             apply_liger(self.model, mode.liger_wide_chunks)
 
         loss = workload.loss
-        if mode.compiled:
+        if mode.by_block:
+            _compile_by_block(self.model)
+        elif mode.compiled:
             # Our own models must be captured whole, so that this is never eager by another name.
             loss = torch.compile(loss, fullgraph=not workload.is_foreign, dynamic=False)
         self._loss = partial(loss, distributed.replicate(self.model, workload.is_foreign))
@@ -143,3 +146,11 @@ class Trainer:
         if self.mode.channels_last and tensor.dim() == 4:
             return tensor.to(memory_format=torch.channels_last)
         return tensor
+
+
+def _compile_by_block(model: Any) -> None:
+    """Captured whole, transformers spells out its causal mask, and attention skips no tile."""
+    for child in model.base_model.children():
+        for part in child if isinstance(child, nn.ModuleList) else [child]:
+            part.compile(dynamic=False)
+    model.loss_function = torch.compile(model.loss_function, dynamic=False)
