@@ -3,6 +3,7 @@ import pytest
 from xpufuse.testing.random_cases import FAMILIES, run_family
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# On a GPU, `embedding` is always PyTorch's.
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each != "embedding"])
 def test_family(target, family):
     run_family(family, target, 40)

@@ -14,6 +14,8 @@ from xpufuse.errors import ArgumentError
 from xpufuse.testing.conformance.tolerance import WINOGRAD_FLOOR, require_accurate
 
 VOCABULARY = 40
+# An older Dynamo must see two blocks before it lets their number vary.
+SPARE_GRAPHS = (0, 1) if torch.__version__ < "2.16" else (0,)
 
 
 def gradients(model, run):
@@ -61,7 +63,7 @@ def test_llama_as_it_comes(llama, tokens, keep_logits, graphs):
     loss = "cross_entropy" if keep_logits else "linear_cross_entropy"
     assert {"rms_norm", "rotary_embedding", "multi_linear", "gated_mlp", loss} <= kernels
     # The block, the last norm and the output layer.
-    assert len(graphs) == 2 + keep_logits
+    assert len(graphs) - (2 + keep_logits) in SPARE_GRAPHS
     if keep_logits:
         assert type(ours.logits) is torch.Tensor
         torch.testing.assert_close(ours.logits, stock.logits)
@@ -99,7 +101,7 @@ def test_other_sizes_are_captured_once_with_the_same_parts(llama, graphs):
     for shape in ((2, 12), (3, 7), (4, 9)):
         tokens = torch.randint(3, VOCABULARY, shape).to(DEVICE)
         found.append(fused(explained(llama, tokens, labels=tokens)))
-    assert len(graphs) == 4
+    assert len(graphs) - 4 in SPARE_GRAPHS
     assert found[0] == found[1] == found[2]
     patterns = set(found[0])
     assert {"add + rms_norm", "multi_linear of 3", "gated_mlp + silu + add"} <= patterns

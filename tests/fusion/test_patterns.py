@@ -94,9 +94,8 @@ def test_multi_head_attention_gets_our_operators():
     layer = nn.TransformerEncoderLayer(16, 2, 24, dropout=0.0, batch_first=True)
     explanation, _ = judge(layer, torch.randn(2, 5, 16))
     (attention,) = (each for each in explanation.unfused if each.pattern == "multi_head_attention")
-    between = [] if torch.cuda.is_available() else ["scaled_dot_product_attention"]
     ours = [call.operator for call in attention.calls if call.backend != "torch"]
-    assert ours == ["linear", *between, "linear"]
+    assert ours == ["linear", "scaled_dot_product_attention", "linear"]
 
 
 def test_a_comparison_from_the_other_side_is_turned_round():

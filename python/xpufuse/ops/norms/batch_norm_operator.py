@@ -108,8 +108,11 @@ class BatchNorm(Operator[BatchNormArgs]):
 
     def reference(self, args: BatchNormArgs, updated: Running | None = None) -> Tensor:
         mean, variance, momentum = updated or (args.mean, args.variance, 0.0)
+        weight = args.weight
+        if weight is None and args.bias is not None:
+            weight = torch.ones_like(args.bias)  # CUDA cannot differentiate a bias on its own.
         z = F.batch_norm(
-            args.x, mean, variance, args.weight, args.bias, args.mean is None, momentum, args.eps
+            args.x, mean, variance, weight, args.bias, args.mean is None, momentum, args.eps
         )
         return activate(z if args.skip is None else z + args.skip, args.activation, args.residual)
 

@@ -55,8 +55,10 @@ class BatchNorm(Problem):
         return F.relu(self._pre_activation(tensors)) if self.skips else super().stock(tensors)
 
     def _pre_activation(self, tensors: Tensors) -> Tensor:
-        given = tensors["x"], *self.running(tensors), tensors.get("weight"), tensors.get("bias")
-        z = F.batch_norm(*given, **self.options)
+        x, weight, bias = tensors["x"], tensors.get("weight"), tensors.get("bias")
+        if weight is None and bias is not None and x.is_cuda:
+            weight = torch.ones_like(bias)  # There PyTorch cannot differentiate a bias on its own.
+        z = F.batch_norm(x, *self.running(tensors), weight, bias, **self.options)
         return z + tensors["residual"] if self.skips and "residual" in tensors else z
 
 

@@ -101,7 +101,11 @@ class Problem:
         x, weight, bias = tensors["x"], tensors.get("weight"), tensors.get("bias")
         if self.operator == "group_norm" and weight is None and bias is not None:
             weight = torch.ones_like(bias)  # PyTorch cannot differentiate a bias on its own.
-        z: Tensor = getattr(F, self.operator)(x, weight=weight, bias=bias, **self.options)
+        # On CUDA, PyTorch's group_norm takes fp32 parameters only with an fp32 x.
+        is_wide = weight is not None and weight.dtype == torch.float32
+        given = x.float() if is_wide and x.is_cuda and self.operator == "group_norm" else x
+        z: Tensor = getattr(F, self.operator)(given, weight=weight, bias=bias, **self.options)
+        z = z if given is x else z.to(x.dtype)
         if "shift" in tensors:
             z = z + tensors["shift"].reshape(*z.shape[:2], *[1] * (z.dim() - 2))
         return z
