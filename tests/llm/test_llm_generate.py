@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 from tiny_models import (
+    DEVICE,
     assert_generate_alike,
     dequantized,
     generate,
@@ -25,7 +26,7 @@ STRATEGIES = {
     "sampling": {"do_sample": True, "top_k": 20},
     "beams": {"num_beams": 3},
     "padded batch": {"batch": 3},
-    "static cache": {"batch": 2, "cache_implementation": "static"},
+    "static cache": {"batch": 2, "cache_implementation": "static", "disable_compile": True},
     "past the cache's spare room": {"new": 70},
     "prompt of one token": {"length": 1},
     "prompt lookup": {"prompt_lookup_num_tokens": 2, "length": 30, "new": 12},
@@ -100,7 +101,7 @@ def test_a_replay_makes_the_kernel_calls_of_its_graph_without_python(monkeypatch
     ours = {call.operator for call in calls if call.backend != "torch"}
     assert ours >= {"rms_norm", "rotary_embedding", "quantized_linear"}
 
-    kernels = xpufuse.backends.backend_for("cpu").kernels
+    kernels = xpufuse.backends.backend_for(DEVICE).kernels
     for name in dir(kernels):
         if name.startswith(("quantized_", "rotary", "row_norm")):
             monkeypatch.delattr(kernels, name)
@@ -121,7 +122,7 @@ def test_half_precision_is_as_accurate_as_stocks(autocast, recordings):
 
     with torch.no_grad():
         exact = last_logits(stock.bfloat16().double())
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
             ours, theirs = last_logits(model), last_logits(stock.bfloat16())
     assert (ours - exact).norm() < 2 * (theirs - exact).norm()
     assert recordings

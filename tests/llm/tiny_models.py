@@ -1,6 +1,7 @@
 """Small random models of transformers, and ways to run them."""
 
 import copy
+import os
 
 import torch
 import transformers
@@ -8,6 +9,8 @@ import transformers
 from xpufuse import llm
 from xpufuse.llm.layers import blocks_of
 
+# `make test-cuda` sets it, for the tests of generation.
+DEVICE = os.environ.get("XPUFUSE_TEST_DEVICE", "cpu")
 VOCABULARY = 96
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -27,9 +30,8 @@ SIZES = {
 
 def tiny(kind="llama", attention=None, **changes):
     config = transformers.AutoConfig.for_model(kind, **SIZES | changes)
-    return transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation=attention
-    ).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    return model.to(DEVICE).eval()
 
 
 def stock_and_optimized(kind="llama", attention=None, **changes):
@@ -53,7 +55,7 @@ def prompt(batch=1, length=5):
         3, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(1)
     )
     mask = (torch.arange(length) >= torch.arange(batch)[:, None]).long()
-    return {"input_ids": tokens * mask, "attention_mask": mask}
+    return {"input_ids": (tokens * mask).to(DEVICE), "attention_mask": mask.to(DEVICE)}
 
 
 def generate(model, batch=1, length=5, new=5, **options):

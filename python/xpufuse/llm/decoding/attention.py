@@ -1,5 +1,5 @@
-"""One token's attention on the CPU. Its keys move and grow, so it cannot be taped, but all that
-does not concern them can be settled beforehand."""
+"""One token's attention. Its keys move and grow, so it cannot be taped, but all that does not
+concern them can be settled beforehand."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +13,13 @@ from xpufuse.fusion.nodes import arguments, example
 from xpufuse.ops.attentions.arguments import NO_TABLES, UNBOUNDED, scale_for
 from xpufuse.ops.attentions.dense import scaled_dot_product_attention
 from xpufuse.ops.eligibility import KERNEL_DTYPES
+from xpufuse.switches import switches
 
 
 def plain_arguments(node: Node, backend: Backend) -> list[Any] | None:
     """The query, key, value, mask and scale, if the node is such a call."""
-    if node.target is not scaled_dot_product_attention or backend.name != "cpu" or backend.retired:
+    is_ours = backend.name == "cpu" or (backend.name == "cuda" and switches.force_kernels)
+    if node.target is not scaled_dot_product_attention or not is_ours or backend.retired:
         return None
     tensors = dict.fromkeys(("query", "key", "value", "attn_mask"))
     found = arguments(node, **tensors, dropout_p=0, is_causal=False, scale=None, enable_gqa=False)
@@ -41,9 +43,10 @@ def attention_into(
     """A function of the keys, the values and the mask."""
     kernel, stream, results = backend.kernels.attention_forward, backend.stream(out), (out, None)
     rest = None, None, *NO_TABLES, scale_for(query, scale), UNBOUNDED, UNBOUNDED, 0.0, 0.0, False
+    device = out.device
 
     def attend(key: Tensor, value: Tensor, mask: Tensor | None) -> object:
-        if type(key) is Tensor and type(value) is Tensor and key.is_cpu and value.is_cpu:
+        if type(key) is Tensor and type(value) is Tensor and key.device == value.device == device:
             try:
                 return kernel(stream, (query, key, value, mask, *rest), results)
             except (ValueError, TypeError):

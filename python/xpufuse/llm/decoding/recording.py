@@ -64,8 +64,8 @@ class Recording:
 
 
 def takes_every_kernel(x: Tensor, backend: Backend) -> bool:
-    """The CPU's kernels decline a few rows only for Python's overhead, which a tape has not."""
-    return switches.force_kernels or (backend.name == "cpu" and x.shape[0] <= FEW_ROWS)
+    """Our kernels decline a few rows only for Python's overhead, which a tape has not."""
+    return switches.force_kernels or (backend.name in ("cpu", "cuda") and x.shape[0] <= FEW_ROWS)
 
 
 @contextmanager
