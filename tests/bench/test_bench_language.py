@@ -64,6 +64,8 @@ def test_blocks_are_compiled_without_a_mask(tiny_llama, monkeypatch):
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     eager, compiled = (Trainer(load(tiny_llama), mode) for mode in (EAGER, COMPILED_BLOCKS))
+    for each in (eager, compiled):
+        each.model.eval()  # It has dropout.
     torch.testing.assert_close(compiled.loss(compiled.batch(0)), eager.loss(eager.batch(0)))
     assert {(each.kwargs["attn_mask"], each.kwargs["is_causal"]) for each in calls} == {
         (None, True)
@@ -135,6 +137,14 @@ def test_autocast_s_weights_are_not_counted_as_activations(own_model):
     batch = tuple(tensor[:2] for tensor in workload.batch(0))
     _, sizes = _trace(workload, workload.build_model(), batch, torch.bfloat16)
     assert max(sizes) == 2 * 500 * 2
+
+
+def test_a_grouped_convolution_s_gradient_costs_what_its_output_does(own_model):
+    layers = "nn.Unflatten(1, (6, 1)), nn.Conv1d(6, 6, 3, padding=1, groups=6), nn.Flatten()"
+    workload = ModelOptions(own_model(layers)).load(RUN)
+    batch = tuple(tensor[:2] for tensor in workload.batch(0))
+    flops, _ = _trace(workload, workload.build_model(), batch, torch.float32)
+    assert flops == 2 * (2 * 2 * 6 * 3)
 
 
 def test_a_model_trains_on_a_text_s_tokens(tiny_llama, words):

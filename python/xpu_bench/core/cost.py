@@ -1,14 +1,16 @@
 """What a step will cost, found before a whole batch is trained on."""
 
 import contextlib
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from xpu_bench.core import launch
-from xpu_bench.core.attention_cost import ATTENTION_FLOPS, TiledMetaAttention
+from xpu_bench.core.attention_cost import ATTENTION_FLOPS, Shape, TiledMetaAttention
 from xpu_bench.core.console import format_bytes
 from xpu_bench.core.devices import available_memory, release_memory
 from xpu_bench.core.errors import BenchError, is_out_of_memory, one_line
@@ -93,7 +95,8 @@ def _trace(
         return tensor
 
     hooks = torch.autograd.graph.saved_tensors_hooks(note_saved, lambda tensor: tensor)
-    counter = FlopCounterMode(display=False, custom_mapping=ATTENTION_FLOPS)
+    formulas = {**ATTENTION_FLOPS, torch.ops.aten.convolution_backward: _convolution_backward}
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
     with counter, hooks:
         with contextlib.ExitStack() as forward:
             if dtype != torch.float32:
@@ -104,6 +107,13 @@ def _trace(
         torch.autograd.backward(loss)
     saved -= {parameter.untyped_storage() for parameter in model.parameters()}
     return counter.get_total_flops(), [storage.nbytes() for storage in saved]
+
+
+def _convolution_backward(grad: Shape, x: Shape, weight: Shape, *options: Any, **_: object) -> int:
+    """PyTorch's own count forgets the groups in the weight's gradient."""
+    *_geometry, transposed, _padding, _groups, wanted = options
+    batch, _channels, *positions = x if transposed else grad
+    return 2 * batch * math.prod(positions) * math.prod(weight) * sum(map(bool, wanted[:2]))
 
 
 def _is_cast_weight(tensor: Tensor) -> bool:
