@@ -1,10 +1,12 @@
 # The NVIDIA back end. Its tests use $(PYTHON) as it is and download nothing, so that Python needs
-# torch, pytest, hypothesis, nanobind and scikit-build-core, and the machine nvcc, CMake and Ninja.
+# the `test` extra, nanobind and scikit-build-core, and the machine nvcc, CMake and Ninja.
 
 CUDA := $(abspath $(BUILD))/cuda
 CUDA_PYTEST := $(PYTHON) -m pytest -q -p no:cacheprovider
 CUDA_ENV := PYTHONPATH=$(CUDA)/site
-SANITIZER := compute-sanitizer --error-exitcode 1 --kernel-name kns=xpufuse
+# Without PyTorch's cache each tensor is an allocation of its own, so memcheck sees any overrun.
+SANITIZER := $(CUDA_ENV) PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	compute-sanitizer --error-exitcode 1 --kernel-name kns=xpufuse
 CUDA_SOURCES := $(wildcard src/cuda/*.cu src/cuda/*.cpp) \
 	$(addprefix examples/cpp/own_operator/,add_normalize.cpp device_cuda.cpp)
 
@@ -21,15 +23,12 @@ cuda-build:
 
 # The empty -m brings back the tests on more than 2^31 elements.
 test-cuda-python: cuda-build
-	$(CUDA_ENV) $(CUDA_PYTEST) tests/cuda tests/fusion/test_*patterns.py \
-		tests/fusion/test_language_models.py -m '' $(PYTEST_ARGS)
+	$(CUDA_ENV) XPUFUSE_TEST_DEVICE=cuda $(CUDA_PYTEST) tests/cuda tests/fusion/test_*patterns.py \
+		tests/fusion/test_language_models.py tests/llm/test_llm_generate.py -m '' $(PYTEST_ARGS)
 
-# Without PyTorch's cache each tensor is an allocation of its own, so memcheck sees any overrun.
 test-cuda-sanitize: cuda-build
-	for tool in memcheck racecheck; do \
-		$(CUDA_ENV) PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool $$tool \
-			$(CUDA_PYTEST) tests/cuda/test_cuda_kernels.py || exit; \
-	done
+	$(SANITIZER) --tool memcheck $(CUDA_PYTEST) tests/cuda/test_cuda_{kernels,quantized}.py
+	$(SANITIZER) --tool racecheck $(CUDA_PYTEST) tests/cuda/test_cuda_kernels.py
 
 check-cuda: build ## Compile the CUDA code and example, and fail if a matrix kernel spills registers
 	$(INSTALL) -Ccmake.define.XPUFUSE_CUDA=ON -Ccmake.define.XPUFUSE_CUDA_FAIL_ON_SPILL=ON

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import xpufuse
 from xpufuse.testing.conformance import checks, problems, row_problems
-from xpufuse.testing.conformance.harness import verify
+from xpufuse.testing.conformance.harness import FORWARD, verify
 from xpufuse.testing.conformance.problems import ALL_IMAGES
 from xpufuse.testing.conformance.quantized_problems import Layer, quantized
 from xpufuse.testing.conformance.training import Recipe, verify_training
@@ -105,42 +105,17 @@ def test_norms_of_rows_that_fill_the_registers(target, name, shape, dtype):
     verify(target, row_problems.norm(name, shape).but(dtype=dtype))
 
 
-sixteen_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-
-
-def verify_quantized(target, problem, kernel):
-    with xpufuse.record() as calls:
-        verify(target, problem)
-    assert [call.implementation for call in calls if call.operator == "quantized_linear"] == [
-        kernel
-    ]
-
-
-@sixteen_bits
-@seeded
-@given(
-    rows=st.integers(1, 24),
-    channels=st.integers(8, 300),
-    words=st.integers(1, 700),
-    group_size=st.sampled_from([32, 64, 128, 512, None]),
-    symmetric=st.booleans(),
-)
-def test_random_int4_decoding(target, hopper, dtype, rows, channels, words, group_size, symmetric):
-    layer = Layer("int4", channels, 8 * words, group_size or 8 * words, symmetric)
-    problem = quantized((rows,), layer, None, dtype=dtype)
-    verify_quantized(target, problem, "decode" if rows == 1 else "tensor_cores")
-
-
-@sixteen_bits
 @pytest.mark.parametrize("kind", ["int4", "int8", "nf4"])
 @pytest.mark.parametrize(
-    ("rows", "columns", "channels", "rank"),
-    [(33, 4128, 130, None), (140, 229, 77, 67), (500, 128, 8570, 8), (1300, 672, 3400, None)],
-    ids=["in_slices", "unaligned", "tall_tiles", "more_tiles_than_multiprocessors"],
+    ("rows", "columns", "channels"), [(9, 4104, 130), (33, 4128, 130), (500, 384, 8570)]
 )
-def test_quantized_tiles(target, hopper, dtype, kind, rows, columns, channels, rank):
-    problem = quantized((rows,), Layer(kind, channels, columns, 32), rank, dtype=dtype)
-    verify_quantized(target, problem, "tensor_cores")
+def test_quantized_products_without_the_vendors(target, hopper, kind, rows, columns, channels):
+    problem = quantized((rows,), Layer(kind, channels, columns), None, dtype=torch.float16)
+
+    def stock(tensors):
+        return problem.stock({n: each.cpu() for n, each in tensors.items()}).to(tensors["x"].device)
+
+    verify(target, problem, stock=stock, needs=(), passes=[FORWARD])
 
 
 SECTIONS = ("rows", "losses", "projections", "attention", "quantized")

@@ -101,14 +101,18 @@ class Problem:
         x, weight, bias = tensors["x"], tensors.get("weight"), tensors.get("bias")
         if self.operator == "group_norm" and weight is None and bias is not None:
             weight = torch.ones_like(bias)  # PyTorch cannot differentiate a bias on its own.
-        # On CUDA, PyTorch's group_norm takes fp32 parameters only with an fp32 x.
-        is_wide = weight is not None and weight.dtype == torch.float32
-        given = x.float() if is_wide and x.is_cuda and self.operator == "group_norm" else x
-        z: Tensor = getattr(F, self.operator)(given, weight=weight, bias=bias, **self.options)
-        z = z if given is x else z.to(x.dtype)
+        function = _group_norm if self.operator == "group_norm" else getattr(F, self.operator)
+        z: Tensor = function(x, weight=weight, bias=bias, **self.options)
         if "shift" in tensors:
             z = z + tensors["shift"].reshape(*z.shape[:2], *[1] * (z.dim() - 2))
         return z
+
+
+def _group_norm(x: Tensor, weight: Tensor | None, **rest: Any) -> Tensor:
+    """On CUDA, outside autocast, PyTorch takes fp32 parameters only with an fp32 x."""
+    if weight is None or not x.is_cuda or torch.is_autocast_enabled("cuda"):
+        return F.group_norm(x, weight=weight, **rest)
+    return F.group_norm(x.to(weight.dtype), weight=weight, **rest).to(x.dtype)
 
 
 def linear(x: Shape, features: int, **fields: Any) -> Problem:
