@@ -1,7 +1,7 @@
 // Quantized products of a 16-bit x on Hopper's tensor cores.
 #pragma once
 
-#include "gpu/quantized_decode.h"
+#include "gpu/decoded_output.h"
 
 namespace xpufuse::cuda {
 

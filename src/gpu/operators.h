@@ -10,4 +10,8 @@ struct Operators {
   XPUFUSE_ENTRY_POINTS(XPUFUSE_DECLARE_ENTRY)
 };
 
+// quantized_products() in plain arithmetic, for a few rows on any GPU.
+void decode_quantized(const Stream& stream, const Tensor& x,
+                      std::span<const QuantizedProduct> products, bool gated);
+
 }  // namespace xpufuse::gpu

@@ -1,6 +1,6 @@
-// A work-group streams through one panel of the weight.
-#include "gpu/quantized_decode.h"
-
+// Quantized products of a few rows. A work-group streams through one panel of the weight.
+#include "gpu/decoded_output.h"
+#include "gpu/operators.h"
 #include "gpu/quantized_quad.h"
 #include "gpu/quantized_rows.h"
 

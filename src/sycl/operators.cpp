@@ -2,7 +2,6 @@
 #include "gpu/operators.h"
 
 #include "core/workspace.h"
-#include "gpu/quantized_decode.h"
 #include "sycl/product.h"
 
 namespace xpufuse::gpu {

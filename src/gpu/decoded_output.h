@@ -1,4 +1,4 @@
-// Quantized products of a few rows, which any GPU can run.
+// The epilogue of one sum of a quantized product, as the decoding kernels apply it.
 #pragma once
 
 #include "core/quantized.h"
@@ -7,7 +7,6 @@
 
 namespace xpufuse::gpu {
 
-// The epilogue of one sum.
 struct DecodedOutput {
   Elements bias, residual, pre_activation, gate, out;
   Activation activation;
@@ -30,9 +29,5 @@ struct DecodedOutput {
     out.set(at, value * gate.get_or(at, 1) + residual.get_or(at, 0));
   }
 };
-
-// As quantized_products().
-void decode_quantized(const Stream& stream, const Tensor& x,
-                      std::span<const QuantizedProduct> products, bool gated);
 
 }  // namespace xpufuse::gpu
