@@ -1,6 +1,7 @@
 set(XPUFUSE_CUDA_ARCHITECTURES "75-real;80" CACHE STRING
   "GPUs to compile for besides Hopper, as CMAKE_CUDA_ARCHITECTURES names them")
 option(XPUFUSE_CUDA_FAIL_ON_SPILL "Fail if a matrix kernel uses local memory" OFF)
+option(XPUFUSE_CUDA_UNOPTIMIZED "Only check that the memory-bound kernels compile, in a third of the time" OFF)
 
 find_package(CUDAToolkit 12.5 REQUIRED)
 
@@ -20,6 +21,9 @@ file(GLOB shared_kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/gpu/*.cpp)
 file(GLOB hopper_kernels CONFIGURE_DEPENDS *.cu)
 xpufuse_add_cuda_objects(xpufuse_cuda_shared "${architectures}" ${shared_kernels})
 xpufuse_add_cuda_objects(xpufuse_cuda_hopper 90a-real ${hopper_kernels})
+if(XPUFUSE_CUDA_UNOPTIMIZED AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13)
+  target_compile_options(xpufuse_cuda_shared PRIVATE --Ofast-compile=max)
+endif()
 if(XPUFUSE_CUDA_FAIL_ON_SPILL)
   target_compile_options(xpufuse_cuda_hopper PRIVATE
     -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
