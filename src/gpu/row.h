@@ -50,13 +50,14 @@ struct RowTeams {
                                   int shares = 1) const {
     if constexpr (kSpecializes && requires { formula.streamed(); }) {
       if (group.item() != 0 || first >= rows) return;
-      const Index count = smaller<Index>(per_group(), rows - first);
+      const auto count = smaller<Index>(per_group(), rows - first);
       Index room = Index{shares} * kMostFetchedBytes;
 #pragma unroll
       for (const math::Matrix& matrix : formula.streamed()) {
         const auto* const data = static_cast<const std::byte*>(matrix.data);
         const Index row_bytes = Index{width} * size_of(matrix.dtype);
-        if (data == nullptr || (room -= count * row_bytes) < 0) return;
+        room -= count * row_bytes;
+        if (data == nullptr || room < 0) return;
         fetch_into_cache(data + first * row_bytes, data + (first + count) * row_bytes);
       }
     }
