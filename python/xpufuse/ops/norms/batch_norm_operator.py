@@ -12,6 +12,7 @@ from xpufuse.backends.base import Plan
 from xpufuse.ops.activations import ACTIVATIONS, activate
 from xpufuse.ops.gradients import Gradients, filled
 from xpufuse.ops.layout import as_if_dense, dense, dense_or_none, empty_like
+from xpufuse.ops.norms.aten import aten_weight
 from xpufuse.ops.norms.group_norm_operator import STATS
 from xpufuse.ops.operator import Implementation, Operator
 
@@ -108,9 +109,7 @@ class BatchNorm(Operator[BatchNormArgs]):
 
     def reference(self, args: BatchNormArgs, updated: Running | None = None) -> Tensor:
         mean, variance, momentum = updated or (args.mean, args.variance, 0.0)
-        weight = args.weight
-        if weight is None and args.bias is not None:
-            weight = torch.ones_like(args.bias)  # CUDA cannot differentiate a bias on its own.
+        weight = aten_weight(args.weight, args.bias)
         z = F.batch_norm(
             args.x, mean, variance, weight, args.bias, args.mean is None, momentum, args.eps
         )

@@ -18,6 +18,7 @@ from xpufuse.ops.layout import (
     dense_or_none,
     empty_like,
 )
+from xpufuse.ops.norms.aten import aten_weight
 from xpufuse.ops.operator import Implementation, Operator
 
 # For each group: the mean as a sum of two floats, 1 / sqrt(variance + eps), the variance.
@@ -133,7 +134,7 @@ class GroupNorm(Operator[GroupNormArgs]):
         wide = args.widened()
         z, mean, rstd = _aten_forward(wide)
         grad_z = ACTIVATIONS[args.activation].backward(grad.to(z.dtype), z).contiguous()
-        weight = _aten_weight(wide.weight, wide.bias)
+        weight = aten_weight(wide.weight, wide.bias)
         grads = torch.ops.aten.native_group_norm_backward.default(
             grad_z, wide.x.contiguous(), mean, rstd, weight, *args.sizes(), needs[:3]
         )
@@ -169,7 +170,7 @@ def reference(
     eps: float,
     activation: str,
 ) -> Tensor:
-    normalized = torch.group_norm(x, groups, _aten_weight(weight, bias), bias, eps)
+    normalized = torch.group_norm(x, groups, aten_weight(weight, bias), bias, eps)
     return activate(_shifted(normalized, shift), activation, residual)
 
 
@@ -179,14 +180,9 @@ def _shifted(normalized: Tensor, shift: Tensor | None) -> Tensor:
     return normalized + shift.reshape(*shift.shape, *[1] * (normalized.dim() - 2))
 
 
-def _aten_weight(weight: Tensor | None, bias: Tensor | None) -> Tensor | None:
-    """ATen cannot differentiate a bias that comes without a weight."""
-    return torch.ones_like(bias) if weight is None and bias is not None else weight
-
-
 def _aten_forward(args: GroupNormArgs) -> tuple[Tensor, Tensor, Tensor]:
     """The value before the activation, the mean and the rstd."""
-    weight, bias = map(dense_or_none, (_aten_weight(args.weight, args.bias), args.bias))
+    weight, bias = map(dense_or_none, (aten_weight(args.weight, args.bias), args.bias))
     normalized, mean, rstd = torch.native_group_norm(
         args.x.contiguous(), weight, bias, *args.sizes(), args.eps
     )
