@@ -19,7 +19,7 @@ bool reads_well_in_place(const Slab& left, Index columns) {
   }
   // Addresses a page apart share a set of L1, which has eight ways.
   constexpr Index kPageFloats = 1024;
-  const Index rows_in_a_set = kTileRows * std::gcd(left.width_stride, kPageFloats) / kPageFloats;
+  const Index rows_in_a_set = kWideRows * std::gcd(left.width_stride, kPageFloats) / kPageFloats;
   return rows_in_a_set <= (columns < kWide ? 6 : 3);
 }
 

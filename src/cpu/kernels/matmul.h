@@ -27,7 +27,7 @@ struct TilePlace {
 
 XPUFUSE_INLINE void prefetch_tile(Elements matrix, const TilePlace& place) {
   for (Index row = 0; row < place.rows; ++row) {
-    for (Index column = 0; column < kTileColumns; column += kLineFloats) {
+    for (Index column = 0; column < place.columns; column += kLineFloats) {
       __builtin_prefetch(matrix.address(place.offset(row, column)), 0, 2);
     }
   }
@@ -37,7 +37,7 @@ XPUFUSE_INLINE void prefetch_tile(Elements matrix, const TilePlace& place) {
 class TileSink {
  public:
   static constexpr Index kColumns = 256;
-  static_assert(kColumns % kTileColumns == 0);
+  static_assert(kColumns % kWideColumns == 0);
 
   // One tile, some time before it is taken.
   virtual void prefetch(const TilePlace& place) const = 0;

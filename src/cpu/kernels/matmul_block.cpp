@@ -7,8 +7,6 @@
 namespace xpufuse::cpu::XPUFUSE_ISA {
 namespace {
 
-constexpr Index kTileFloats = kTileRows * kTileColumns;
-
 // A row of tiles. Its left operand stays in L1 while the right block streams past it from L2.
 struct Strip {
   Index row, rows, rows_below;
@@ -32,8 +30,8 @@ XPUFUSE_INLINE void prefetch_below(const Destination& to, TilePlace place, Index
   }
 }
 
-XPUFUSE_INLINE void prefetch_sums(const float* tile) {
-  for (Index at = 0; at < kTileFloats; at += kLineFloats) __builtin_prefetch(tile + at, 0, 2);
+XPUFUSE_INLINE void prefetch_sums(const float* tile, Index floats) {
+  for (Index at = 0; at < floats; at += kLineFloats) __builtin_prefetch(tile + at, 0, 2);
 }
 
 template <class Sums>
@@ -53,44 +51,49 @@ XPUFUSE_INLINE void store_direct(Sums& sums, const Destination& to, const TilePl
   for_each_sum(sums, PartialSums{out, stride, false});
 }
 
-template <Index Rows = kTileRows, class Left>
+// To the depth so far. Complete sums wait in `finished` until the sink has a whole run of them.
+template <Index Rows, Index Panels, class Left>
+XPUFUSE_INLINE void add_tile(const Block& block, const Destination& to, const Strip& strip,
+                             Left left, Index column, float* finished) {
+  constexpr Index kWidth = Panels * kTileColumns;
+  const TilePlace place{block.first_row + strip.row, block.first_column + column, to.stride, Rows,
+                        std::min(kWidth, block.columns - column)};
+  float* const earlier = strip.sums == nullptr ? nullptr : strip.sums + column * Rows;
+  if (block.last) prefetch_below(to, place, strip.rows_below);
+  if (earlier != nullptr) prefetch_sums(earlier, Rows * kWidth);
+
+  auto sums = sum_tile<Rows, Panels>(left, block.right + column * block.depth, block.depth,
+                                     column < strip.turn ? *strip.left_ahead : *strip.right_ahead,
+                                     block.depth * kTileColumns);
+  if (block.started) {
+    for_each_sum(sums, [=](Index r, Index c, Vec& sum)
+                           XPUFUSE_INLINE_LAMBDA { sum += load(earlier + r * kWidth + c); });
+  }
+  if (!block.last) return for_each_sum(sums, PartialSums{earlier, kWidth, false});
+  if (to.direct != nullptr && place.columns == kWidth) return store_direct(sums, to, place);
+
+  const Index held = to.direct == nullptr ? column % TileSink::kColumns : 0;
+  for_each_sum(sums, PartialSums{finished + held, TileSink::kColumns, false});
+  if (held + kWidth == TileSink::kColumns || column + kWidth >= block.columns) {
+    to.sink->take(
+        {place.first_row, place.first_column - held, to.stride, Rows, held + place.columns},
+        finished);
+  }
+}
+
+template <Index Rows = kWideRows, class Left>
 [[gnu::noinline]] void multiply_strip(const Block& block, const Destination& to, const Strip& strip,
                                       Left left) {
   if constexpr (Rows > 1) {
     if (strip.rows < Rows) return multiply_strip<Rows - 1>(block, to, strip, left);
   }
   alignas(64) std::array<float, Rows * TileSink::kColumns> finished;
-  Index held = 0;  // Columns of it.
-  float* earlier = strip.sums;
-  for (Index column = 0; column < block.columns; column += kTileColumns) {
-    const TilePlace place{block.first_row + strip.row, block.first_column + column, to.stride, Rows,
-                          std::min(kTileColumns, block.columns - column)};
-    if (block.last) prefetch_below(to, place, strip.rows_below);
-    if (earlier != nullptr) prefetch_sums(earlier);
-
-    auto sums = sum_tile<Rows>(left, block.right + column * block.depth, block.depth,
-                               column < strip.turn ? *strip.left_ahead : *strip.right_ahead);
-    if (block.started) {
-      for_each_sum(sums, [=](Index r, Index c, Vec& sum) XPUFUSE_INLINE_LAMBDA {
-        sum += load(earlier + r * kTileColumns + c);
-      });
-    }
-    if (block.last && to.direct != nullptr && place.columns == kTileColumns) {
-      store_direct(sums, to, place);
-    } else if (block.last) {
-      for_each_sum(sums, PartialSums{&finished[held], TileSink::kColumns, false});
-      if (held + kTileColumns == TileSink::kColumns || column + kTileColumns >= block.columns) {
-        to.sink->take(
-            {place.first_row, place.first_column - held, to.stride, Rows, held + place.columns},
-            finished.data());
-        held = 0;
-      } else {
-        held += kTileColumns;
-      }
-    } else {
-      for_each_sum(sums, PartialSums{earlier, kTileColumns, false});
-    }
-    if (earlier != nullptr) earlier += kTileFloats;
+  Index column = 0;
+  for (; need_wide_tile(block.columns - column); column += kWideColumns) {
+    add_tile<Rows, kWidePanels>(block, to, strip, left, column, finished.data());
+  }
+  if (kWidePanels > 1 && column < block.columns) {
+    add_tile<Rows, 1>(block, to, strip, left, column, finished.data());
   }
 }
 
@@ -105,24 +108,24 @@ Index tiles_for_left(Index across, Index left_bytes, Index right_bytes) {
 
 void multiply_block(const Block& block, const Destination& destination) {
   constexpr Index kBytes = sizeof(float);
-  const Index strips = ceil_div(block.rows, kTileRows);
-  const Index across = ceil_div(block.columns, kTileColumns);
+  const Index strips = ceil_div(block.rows, kWideRows);
+  const Index across = ceil_div(block.columns, kWideColumns);
   const Index left_bytes =
       block.left_is_cold ? block.rows * block.depth * kBytes : block.next_left.bytes();
   const Index left_tiles = tiles_for_left(across, left_bytes, block.next_right.bytes());
-  const Prefetcher one_strip({nullptr, block.depth * kBytes, kTileRows, block.left_stride * kBytes},
+  const Prefetcher one_strip({nullptr, block.depth * kBytes, kWideRows, block.left_stride * kBytes},
                              left_tiles, block.depth);
   Prefetcher left_ahead(block.next_left, strips * left_tiles, block.depth);
   Prefetcher right_ahead(block.next_right, strips * (across - left_tiles), block.depth);
   right_ahead.touch_each_run();
 
   const bool by_rows = block.left_stride != 0;
-  Strip strip{0, 0, 0, block.sums, left_tiles * kTileColumns, &left_ahead, &right_ahead};
+  Strip strip{0, 0, 0, block.sums, left_tiles * kWideColumns, &left_ahead, &right_ahead};
   for (; strip.row < block.rows; strip.row += strip.rows) {
     const Index to_go = block.rows - strip.row;
     // A very short tile would wait on its own sums, so the last two share their rows if they can.
-    strip.rows = std::min(kTileRows, by_rows && to_go > kTileRows ? ceil_div(to_go, 2) : to_go);
-    strip.rows_below = std::min(kTileRows, to_go - strip.rows);
+    strip.rows = std::min(kWideRows, by_rows && to_go > kWideRows ? ceil_div(to_go, 2) : to_go);
+    strip.rows_below = std::min(kWideRows, to_go - strip.rows);
     if (by_rows) {
       const float* const left = block.left + strip.row * block.left_stride;
       if (block.left_is_cold) {
@@ -131,10 +134,11 @@ void multiply_block(const Block& block, const Destination& destination) {
       }
       multiply_strip(block, destination, strip, ByRows{left, block.left_stride});
     } else {
-      const Index first = strip.row / kTileRows * block.depth * kPaddedTileRows;
+      const Index first =
+          strip.row / kTileRows * block.depth * kPaddedTileRows + strip.row % kTileRows;
       multiply_strip(block, destination, strip, ByColumns{block.left + first, kPaddedTileRows});
     }
-    if (strip.sums != nullptr) strip.sums += across * kTileFloats;
+    if (strip.sums != nullptr) strip.sums += strip.rows * round_up(block.columns, kTileColumns);
   }
 }
 

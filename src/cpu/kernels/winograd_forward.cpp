@@ -118,14 +118,12 @@ void multiply(const Block& block, const Spectrum& inputs, const Spectrum& filter
                                         4 * depth * round_up(block.channels, kTileColumns)};
     Prefetcher prefetcher(block.tiles > block.channels ? next_left : next_right, tiles, depth);
     for (Index k = 0; k == 0 || k < depth; k += run) {
-      for (Index column = 0; column < block.channels; column += kTileColumns) {
-        for (Index row = 0; row < block.tiles; row += kTileRows) {
-          multiply_tile(block.tiles - row, ByRows{left + row * inputs.group + k, inputs.group},
-                        right + column * depth + k * kTileColumns, std::min(run, depth - k),
-                        prefetcher,
-                        PartialSums{sums + row * products.group + column, products.group, k > 0});
-        }
-      }
+      multiply_tiles(
+          block.tiles,
+          [=, stride = inputs.group](Index row) { return ByRows{left + row * stride + k, stride}; },
+          {right + k * kTileColumns, block.channels, std::min(run, depth - k),
+           depth * kTileColumns},
+          prefetcher, {sums, products.group, k > 0});
     }
   }
 }

@@ -63,17 +63,17 @@ void multiply(const Block& block, const Spectrum& grads, const Spectrum& inputs,
     Prefetcher prefetcher(
         {right + next * inputs.point_stride(), 4 * inputs.rows * round_up(channels, kTileColumns)},
         register_tiles, tiles);
-    float* sums = products.data + point * products.point_stride();
-    for (Index column = 0; column < channels; column += kTileColumns) {
-      const float* panel = right + point * inputs.point_stride() + column * inputs.rows;
-      for (Index row = 0; row < filters; row += kTileRows) {
-        const Index filter = block.first.filters + row;
-        const float* left = grads.data + point * grads.point_stride() +
-                            filter / kGradGroup * grads.rows * kGradGroup + filter % kGradGroup;
-        multiply_tile(filters - row, ByColumns{left, kGradGroup}, panel, tiles, prefetcher,
-                      PartialSums{sums + row * products.group + column, products.group, false});
-      }
-    }
+    const float* const point_grads = grads.data + point * grads.point_stride();
+    const auto left_from = [&](Index row) {
+      const Index filter = block.first.filters + row;
+      return ByColumns{
+          point_grads + filter / kGradGroup * grads.rows * kGradGroup + filter % kGradGroup,
+          kGradGroup};
+    };
+    multiply_tiles(
+        filters, left_from,
+        {right + point * inputs.point_stride(), channels, tiles, kTileColumns * inputs.rows},
+        prefetcher, {products.data + point * products.point_stride(), products.group, false});
   }
 }
 
@@ -185,7 +185,8 @@ void weight_grad(const Stream& stream, const Tensor& x, const Tensor& grad_out,
 
   const Index batch = even_block(share.tiles, kTilesPerBatch, 1);
   const Index block_filters = even_block(share.filters, kBlockSide, kGradGroup);
-  const Index block_channels = even_block(share.channels, kBlockSide, kTileColumns);
+  const Index block_channels =
+      even_block(share.channels, std::max(kBlockSide, kWideColumns), kTileColumns);
   const Job job{x,
                 grad_out,
                 padding,
