@@ -3,6 +3,7 @@
 
 #include <array>
 #include <string_view>
+#include <type_traits>
 
 #include "math/number.h"
 #include "xpufuse/epilogue.h"
@@ -24,11 +25,23 @@ XPUFUSE_INLINE Distribution<F> logistic(F x) {
   return {x < 0.0F ? smaller : larger, smaller * larger};
 }
 
+// GELU's tail falls so fast that trained models reach values whose products are subnormal, which
+// Intel's processors multiply very slowly. So on a CPU an exponent past the limit has no tail.
+template <class F>
+XPUFUSE_INLINE F without_far_tail(F exponent) {
+  if constexpr (std::is_same_v<F, float>) {
+    return exponent;
+  } else {
+    constexpr float kLimit = 50;
+    return Number<F>::abs(exponent) > kLimit ? 2.0F * exponent : exponent;  // exp(-100) is zero.
+  }
+}
+
 // The tail is exp(-x²/2) · t · P(t). P is a minimax fit, to 6e-8 relative for |x| up to 13.5, so
 // unlike 1 + erf(x) this stays accurate far below zero.
 template <class F>
 XPUFUSE_INLINE Distribution<F> normal(F x) {
-  const F e = Number<F>::decay(-0.5F * x * x);
+  const F e = Number<F>::decay(without_far_tail(-0.5F * x * x));
   const F t = reciprocal(1.0F + 0.28125F * Number<F>::abs(x));
   const F tail =
       e * t *
@@ -95,11 +108,11 @@ struct GeluTanh {
   static constexpr float kCubic = kLinear * 0.044715F;
   template <class F>
   static XPUFUSE_INLINE F value(F x) {
-    return x * logistic(x * (kLinear + kCubic * x * x)).cdf;
+    return x * logistic(without_far_tail(x * (kLinear + kCubic * x * x))).cdf;
   }
   template <class F>
   static XPUFUSE_INLINE F backward(F x, F grad) {
-    const auto gate = logistic(x * (kLinear + kCubic * x * x));
+    const auto gate = logistic(without_far_tail(x * (kLinear + kCubic * x * x)));
     return grad * (gate.cdf + x * gate.density * (kLinear + 3 * kCubic * x * x));
   }
 };

@@ -55,3 +55,25 @@ def test_a_pooled_tensor_can_be_saved_and_shared(cpu, tmp_path):
     torch.save(out, tmp_path / "out.pt")
     assert (torch.load(tmp_path / "out.pt", weights_only=True) == 4).all()
     assert (out.share_memory_() == 4).all()
+
+
+@pytest.mark.usefixtures("target")
+@pytest.mark.parametrize(("activation", "end"), [("gelu", -10.0), ("gelu_tanh", -8.05)])
+def test_gelus_tail_is_accurate_until_it_ends_far_above_the_subnormals(activation, end):
+    bias = torch.linspace(-15, -3, 1000, requires_grad=True)
+    with xpufuse.record() as calls:
+        out = linear(torch.zeros(8, 8), torch.zeros(1000, 8), bias, activation=activation)[0]
+        (slope,) = torch.autograd.grad(out.sum(), bias)
+    assert [call.implementation for call in calls] == ["packed"] * 2
+
+    x = bias.detach().double().requires_grad_()
+    if activation == "gelu":
+        exact = x * torch.erfc(-x / 2**0.5) / 2
+    else:
+        exact = x * torch.sigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))
+    (exact_slope,) = torch.autograd.grad(exact.sum(), x)
+    kept, cut = x > end + 0.02, x < end - 0.02
+    for ours, expected in ((out, exact), (slope, exact_slope)):
+        torch.testing.assert_close(ours[kept].double(), expected[kept], rtol=2e-5, atol=0)
+        assert not ours[cut].any()
+        assert expected[cut].abs().max() < 1e-19
