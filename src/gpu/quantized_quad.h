@@ -21,6 +21,8 @@ class QuadReader {
   static constexpr int kColumnsInWord = columns_in_word(Kind);
   // Local memory holds NF4's levels, since each lane looks up another.
   static constexpr int kLocalFloats = 16;
+  // The second counting float saves every other shift, and takes a register for each row.
+  static constexpr int kCountingFloats = kLoadsInFlight > 1 ? 2 : 1;
 
   // A group's scales and zero points as they are stored.
   struct Tables {
@@ -31,7 +33,7 @@ class QuadReader {
   // What turns a group's codes into values.
   struct Group {
     Quad scales;
-    std::array<Quad, 2> offsets;  // The zero points, set in each of the counting floats.
+    std::array<Quad, kCountingFloats> offsets;  // The zero points, set in each counting float.
   };
 
   explicit QuadReader(const QuantizedMatrix& matrix)
@@ -71,8 +73,10 @@ class QuadReader {
 #pragma unroll
       for (int row = 0; row < kVectorWidth; ++row) {
         const std::uint32_t zero = tables.zeros >> 8 * row & 255U;
-        group.offsets[0][row] = __builtin_bit_cast(float, zero | counting_[0]);
-        group.offsets[1][row] = __builtin_bit_cast(float, zero << 8U | counting_[1]);
+#pragma unroll
+        for (int at = 0; at < kCountingFloats; ++at) {
+          group.offsets[at][row] = __builtin_bit_cast(float, zero << 8 * at | counting_[at]);
+        }
       }
     }
     return group;
@@ -85,8 +89,9 @@ class QuadReader {
     if constexpr (Kind == Quantization::nf4) {
       return local[word >> 8 * byte & kMask];
     } else {
-      const std::uint32_t code = word >> 16 * (byte / 2) & kMask << 8 * (byte % 2);
-      return __builtin_bit_cast(float, code | counting_[byte % 2]) - group.offsets[byte % 2][row];
+      const int at = byte % kCountingFloats;
+      const std::uint32_t code = word >> 8 * (byte - at) & kMask << 8 * at;
+      return __builtin_bit_cast(float, code | counting_[at]) - group.offsets[at][row];
     }
   }
 
