@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 
+from xpufuse.backends.device_graphs import is_capturing
 from xpufuse.errors import ArgumentError
 from xpufuse.optim.rule import Rule, Slot
 from xpufuse.optim.stepping import step
@@ -20,6 +21,14 @@ _MODES = ("foreach", "capturable", "differentiable", "fused")
 class AdamRule(Rule):
     name = "adam"
     setting_names = (*_OPTIONS, "betas")
+
+    def __init__(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> None:
+        super().__init__(optimizer, group)
+        # Every route to a step makes a rule first, so a refusal here has changed nothing.
+        if torch.compiler.is_compiling() or not is_capturing():
+            return
+        if not all(each["capturable"] for each in optimizer.param_groups):
+            raise ArgumentError("adam: a step in a device graph needs capturable=True")
 
     @property
     def decoupled(self) -> bool:
@@ -54,8 +63,11 @@ class AdamRule(Rule):
             counter.device == device and counter.dtype == torch.float32 for counter in counters
         ):
             return counters
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise ArgumentError("adam: a step in a CUDA graph needs capturable=True")
+        if is_capturing():
+            raise ArgumentError(
+                "adam: a device graph would replay one step number, because state['step'] is not "
+                f"float32 on {device}; set capturable=True before the first step"
+            )
         return []
 
     def count_steps(self, slots: Sequence[Slot], on_device: bool) -> list[int]:
