@@ -1,5 +1,6 @@
 """torch.compile must not reuse a graph that it traced with another release's operators."""
 
+import inspect
 import shutil
 from pathlib import Path
 
@@ -9,13 +10,21 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from xpufuse import functional
 from xpufuse.ops import revision
 
+OPERATORS = Path(revision.__file__).parent
+
 
 def test_any_change_to_the_operators_is_a_new_revision(tmp_path):
-    copy = shutil.copytree(Path(revision.__file__).parent, tmp_path / "ops")
+    copy = shutil.copytree(OPERATORS, tmp_path / "ops")
     assert revision.revision_of(copy) == revision.REVISION
-    with (copy / "linear.py").open("a") as source:
-        source.write("\n")
-    assert revision.revision_of(copy) != revision.REVISION
+    sources = list(copy.rglob("*.py"))
+    assert copy / Path(inspect.getfile(functional.linear)).relative_to(OPERATORS) in sources
+    for source in sources:
+        original = source.read_bytes()
+        # The same length, so that only the contents can tell.
+        source.write_bytes(original.swapcase())
+        assert revision.revision_of(copy) != revision.REVISION or not original, source
+        source.write_bytes(original)
+    assert revision.revision_of(copy) == revision.REVISION
 
 
 def test_the_graphs_of_both_passes_name_the_revision():
