@@ -151,6 +151,23 @@ def test_generation_is_reported_beside_stock(bench, entries, local, tiny_llama, 
     assert f"{rows['stock']['tokens_per_second']:.1f}" in Page().texts
 
 
+def test_a_file_that_an_earlier_release_wrote_is_rendered(bench):
+    stored = Path(__file__).with_name("stored") / "suite_format_1.json"
+    Path("report.json").write_bytes(stored.read_bytes())
+    assert bench("report report.json").status == 0
+    page = Page()
+    for text in (
+        "AMD EPYC",
+        "--hidden 2048",
+        "eager 425",
+        "fused 312",
+        "1.36x",
+        "all 10 gradients",
+    ):
+        assert text in page.text
+    assert "svg" in page.tags
+
+
 def test_a_user_s_text_stays_text(bench, entries, scripted):
     report = bench(f"{entries(mlp=TINY)} --modes eager,fused").report
     tags = Page().tags
