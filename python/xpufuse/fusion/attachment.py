@@ -20,7 +20,7 @@ def detach(model: nn.Module) -> list[Forward]:
     """Returns those that were attached in their own right, and not as another's part."""
     detached = []
     for module in model.modules():
-        if isinstance(forward := vars(module).get("forward"), Forward):
+        if forward := Forward.of(module):
             forward.uninstall()
             detached.append(forward)
     return detached
@@ -29,7 +29,7 @@ def detach(model: nn.Module) -> list[Forward]:
 @contextmanager
 def attached(model: nn.Module) -> Iterator[None]:
     """Within the block the model is optimized, whether or not it was before."""
-    if isinstance(vars(model).get("forward"), Forward):
+    if Forward.of(model):
         yield
         return
     others = detach(model)

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from xpufuse.fusion import caches, substitution
+from xpufuse.fusion.binding import BoundForward
 from xpufuse.fusion.capture import Capture, Captures, run_own_code
 from xpufuse.fusion.head import Head, current
 from xpufuse.fusion.regions import kind_of, structure_of
@@ -17,11 +18,8 @@ from xpufuse.ops.eligibility import is_observed, why_transformed
 _VALUES = (Tensor, bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
-class Forward:
-    """Acts as a bound method, and unlike one is copied and pickled along with its module.
-
-    Either the module is captured whole, or its own code runs and its parts are captured.
-    """
+class Forward(BoundForward):
+    """Either the module is captured whole, or its own code runs and its parts are captured."""
 
     # Its place in a stack of like blocks.
     position: int | None = None
@@ -36,27 +34,19 @@ class Forward:
         dtype: torch.dtype | None = None,
         is_repeated: bool = False,
     ) -> None:
-        self.module, self.captures, self.dtype = module, captures, dtype
-        self.is_repeated = is_repeated
-        # One that something else had put on this very object.
-        self.previous: Callable[..., Any] | None = None
+        super().__init__(module)
+        self.captures, self.dtype, self.is_repeated = captures, dtype, is_repeated
+        self._forget_plan()
+
+    def _forget_plan(self) -> None:
         # These wait for the first call, as adapters and FSDP often come after optimize().
         self._whole: Capture | None = None
         self._parts: list[Forward] = []
         self._must_split = self._uses_parts = False
 
-    def install(self) -> None:
-        attributes = vars(self.module)
-        if not isinstance(attributes.get("forward"), Forward):
-            self.previous = attributes.get("forward")
-            attributes.update(forward=self, _replicate_for_data_parallel=self._replicate)
-
     def uninstall(self) -> None:
         self._use_parts(False)
-        attributes = vars(self.module)
-        if attributes.get("forward") is self:
-            del attributes["forward"], attributes["_replicate_for_data_parallel"]
-            attributes.update({} if self.previous is None else {"forward": self.previous})
+        super().uninstall()
 
     def _use_parts(self, wanted: bool) -> None:
         """While they are installed, Dynamo would tell each block from the others by them."""
@@ -72,7 +62,7 @@ class Forward:
             self._whole = self._whole or self._plan(self.captures)
             self._use_parts(self._must_split)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.dtype is None:
             return self._run(args, kwargs)
         device = next((each.device.type for each in self.module.parameters()), "cpu")
@@ -144,37 +134,23 @@ class Forward:
         self._parts = []
         for module, position in parts.items():
             part = Forward(module, captures, is_repeated=self.is_repeated or position is not None)
-            part.position, part.head, part.is_root = position, self.head, False
+            part.position, part.is_root = position, False
+            part.head = None if self.head is module else self.head
             self._parts.append(part)
         self._whole = captures.of(kind_of(self.module))
         return self._whole
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__code__", "__name__", "__qualname__", "__self__"):
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
+    def _copy_for(self, module: nn.Module) -> Self:
+        twin = super()._copy_for(module)
+        twin._forget_plan()
+        if getattr(module, "_is_replica", False):  # DataParallel makes them anew for every call.
+            twin.captures = None
+        return twin
 
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """The module's own forward, whose signature inspect then reports."""
-        return self.previous or type(self.module).forward.__get__(self.module)
-
-    @property
-    def __func__(self) -> Callable[..., Any]:
-        """Accelerate wraps this, and binds it to the module again."""
-
-        @functools.wraps(type(self.module).forward)
-        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return self(*args, **kwargs)
-
-        return forward
-
-    def _replicate(self) -> nn.Module:
-        """DataParallel copies a module's attributes, so each replica would call the original."""
-        replica: nn.Module = type(self.module)._replicate_for_data_parallel(self.module)
-        del replica.__dict__["forward"]
-        Forward(replica, None, self.dtype).install()
-        return replica
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.head is state["module"]:  # It would keep its own module alive.
+            self.head = None
 
 
 def is_watched(argument: object) -> bool:

@@ -114,4 +114,4 @@ class BlockForward(Forward):
         return type(self.module)._apply(self.module, function, recurse)  # type: ignore[no-any-return]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_state": None, "_recordings": {}}
+        return super().__getstate__() | {"_state": None, "_recordings": {}}

@@ -1,0 +1,153 @@
+"""A forward in a module's __dict__ that behaves as a method does.
+
+Python binds a method anew at each look-up. So a method neither ties its object into a reference
+cycle, nor follows the __dict__ into a copy and goes on running the original. A plain entry of the
+__dict__ would do both, and the module must keep its class.
+"""
+
+import copy
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from types import CodeType, MethodType
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+_CALL_IMPL = nn.Module._call_impl.__code__
+# The code that calls a module's forward. With hooks, that is a function inside _call_impl.
+_CALLERS = {id(each) for each in (_CALL_IMPL, *_CALL_IMPL.co_consts) if isinstance(each, CodeType)}
+_REPLICATE = "_replicate_for_data_parallel"
+_LINKS = "_reference", "_kind", "_attributes"
+
+
+class BoundForward:
+    """Holds its module weakly, and the module's __dict__ strongly, so that it can outlive it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._bind(module)
+        # One that something else had put on this very object.
+        self.previous: Callable[..., Any] | None = None
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            caller = sys._getframe(1)
+            # Nothing announces that a __dict__ is copied, so we look at whose call this is.
+            called = caller.f_locals["self"] if id(caller.f_code) in _CALLERS else None
+            if called is not None and called is not self._reference():
+                return (self.of(called) or self).run(args, kwargs)
+            if (module := self._reference()) is not None:
+                self._kind, self._attributes = type(module), vars(module)
+        return self.run(args, kwargs)
+
+    @classmethod
+    def of(cls, module: nn.Module) -> Self | None:
+        """The module's own, if it has one. A copy that has its original's gets its own now."""
+        attributes = vars(module)
+        found = attributes.get("forward")
+        if not isinstance(found, cls):
+            return None
+        if found._reference() is module:
+            return found
+        if not found._is_behind(attributes.get(_REPLICATE)):
+            return None  # As after `module.forward = other.forward`.
+        found._remove_from(attributes)
+        own = found._copy_for(module)
+        own.install()
+        return own
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._reference()
+        if module is None:  # As in `Net().forward(x)`. Its attributes get a new body.
+            module = object.__new__(self._kind)
+            object.__setattr__(module, "__dict__", self._attributes)
+        return module
+
+    def install(self) -> None:
+        module = self._reference()
+        if module is not None and BoundForward.of(module) is None:
+            attributes = vars(module)
+            self.previous = attributes.get("forward")
+            attributes.update({"forward": self, _REPLICATE: self._replicate})
+
+    def uninstall(self) -> None:
+        self._remove_from(vars(self.module))
+
+    def _bind(self, module: nn.Module) -> None:
+        self._reference = weakref.ref(module, self._outlive)
+        self._kind, self._attributes = type(module), vars(module)
+        if not hasattr(self._kind, "__copy__"):
+            self._kind.__copy__ = _shallow_copy  # type: ignore[attr-defined]
+
+    def _outlive(self, _: object) -> None:
+        """Ends the cycle through the __dict__, which then goes unless someone holds us."""
+        self._remove_from(self._attributes)
+
+    def _remove_from(self, attributes: dict[str, Any]) -> None:
+        if attributes.get("forward") is self:
+            for name in [name for name, each in attributes.items() if self._is_behind(each)]:
+                del attributes[name]
+            del attributes["forward"]
+            if self.previous is not None:
+                attributes["forward"] = self.previous
+
+    def _is_behind(self, attribute: object) -> bool:
+        return isinstance(attribute, MethodType) and attribute.__self__ is self
+
+    def _copy_for(self, module: nn.Module) -> Self:
+        twin = object.__new__(type(self))
+        twin.__setstate__(self.__getstate__() | {"module": module})
+        return twin
+
+    def _replicate(self) -> nn.Module:
+        """DataParallel's replica, which is without its parameters as yet."""
+        module = self.module
+        replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+        BoundForward.of(replica)
+        return replica
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: each for name, each in vars(self).items() if name not in _LINKS}
+        return {"module": self.module} | state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._bind(vars(self).pop("module"))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__code__", "__name__", "__qualname__", "__self__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The module's own forward, whose signature inspect then reports."""
+        module = self.module
+        return self.previous or type(module).forward.__get__(module)
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Accelerate wraps this and binds it to the module again, and a deep copy binds it anew."""
+
+        @functools.wraps(type(self.module).forward)
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if module is self._reference():
+                return self(*args, **kwargs)
+            kept = vars(module).get("_original_forward")
+            is_own = isinstance(kept, BoundForward) and kept._reference() is module
+            return (kept if kept and is_own else self._copy_for(module))(*args, **kwargs)
+
+        return forward
+
+
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    """What copy.copy does by default. It looks for this on the class alone."""
+    twin: nn.Module = copy._reconstruct(module, None, *module.__reduce_ex__(4))  # type: ignore[attr-defined]
+    BoundForward.of(twin)
+    return twin
