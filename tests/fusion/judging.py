@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import xpufuse
-from xpufuse.testing.conformance.tolerance import WINOGRAD_FLOOR, require_accurate
+from xpufuse.testing.conformance.tolerance import FP32_FLOOR, WINOGRAD_FLOOR, require_accurate
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -66,13 +66,42 @@ def results(model, inputs, dtype=torch.float32):
     }
 
 
-def assert_same_results(ours, stock, exact):
+def strides_of(tensor):
+    """Those that lead to an element."""
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
+def floor_for(model):
+    """Only a 3×3 convolution may be Winograd's."""
+    filters = (each.kernel_size for each in model.modules() if isinstance(each, nn.Conv2d))
+    return WINOGRAD_FLOOR if (3, 3) in filters else FP32_FLOOR
+
+
+def on_each_route(model, check):
+    """Calls check() as a user's model would run, and then with the kernels forced.
+
+    Each run starts from the same state, and all share one capture. Returns the last one's calls.
+    """
+    tensors = [*model.parameters(), *model.buffers()]
+    state = [(each, each.detach().clone()) for each in tensors if type(each.data) is torch.Tensor]
+    # The second time, the operators remember what they have declined.
+    for _ in range(2):
+        with xpufuse.force_kernels(False):
+            check()
+        for tensor, before in state:
+            tensor.detach().copy_(before)
+    with xpufuse.force_kernels(), xpufuse.record() as calls:
+        check()
+    return calls
+
+
+def assert_same_results(ours, stock, exact, floor=FP32_FLOOR):
     assert ours.keys() == stock.keys()
     for name, expected in stock.items():
         if expected is None:
             assert ours[name] is None, name
         elif expected.is_floating_point():
-            require_accurate(name, ours[name], expected, exact[name], WINOGRAD_FLOOR)
+            require_accurate(name, ours[name], expected, exact[name], floor)
         else:
             assert torch.equal(ours[name], expected), name
 
@@ -84,12 +113,14 @@ def judge(model, *inputs, **options):
     stock = results(copy.deepcopy(model), inputs)
     exact = results(copy.deepcopy(model).double(), inputs, torch.float64)
     xpufuse.optimize(model, **options)
-    with xpufuse.record() as calls:
+
+    def check():
         ours = results(model, inputs)
-    assert_same_results(ours, stock, exact)
-    for name, out in ours.items():
-        if name.startswith("output") and stock[name].is_contiguous():
-            assert out.is_contiguous(), name
+        assert_same_results(ours, stock, exact, floor_for(model))
+        for name in (each for each in ours if each.startswith("output")):
+            assert strides_of(ours[name]) == strides_of(stock[name]), name
+
+    calls = on_each_route(model, check)
     alike = [x.clone().requires_grad_(x.is_floating_point()).clone() for x in inputs]
     return explained(model, *alike), kernels_of(calls)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from judging import DEVICE, Net, kernels_of, results, traces_transformers
+from judging import DEVICE, Net, kernels_of, on_each_route, results, traces_transformers
 from torch import nn
 
 import xpufuse
@@ -31,14 +31,16 @@ def quantize_layers(model, kind, *names):
 
 def judge(model, plain, x):
     """Returns the optimized model's calls."""
-    with xpufuse.record() as calls:
-        ours = results(xpufuse.optimize(model), [x])
     theirs, exact = results(plain, [x]), results(copy.deepcopy(plain).double(), [x], torch.float64)
-    assert ours.keys() == exact.keys()
-    for name, result in ours.items():
-        if exact[name] is not None:
-            require_accurate(name, result, theirs[name], exact[name])
-    return calls
+
+    def check():
+        ours = results(model, [x])
+        assert ours.keys() == exact.keys()
+        for name, result in ours.items():
+            if exact[name] is not None:
+                require_accurate(name, result, theirs[name], exact[name])
+
+    return on_each_route(xpufuse.optimize(model), check)
 
 
 def adapted(after):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from judging import kernels_of, traces_transformers
+from judging import kernels_of, on_each_route, traces_transformers
 from torch.nn.utils import parameters_to_vector
 
 import xpufuse
@@ -64,6 +64,7 @@ TRANSFORMERS = {
     },
 }
 AUDIO = {"WhisperForConditionalGeneration": (2, 8, 24), "Wav2Vec2ForCTC": (2, 400)}
+SGD = {"lr": 0.01, "momentum": 0.9}
 
 
 def train(model, optimizer, loss_of):
@@ -79,16 +80,17 @@ def train(model, optimizer, loss_of):
 
 
 def assert_trains_like_stock(model, loss_of):
-    def sgd(model):
-        return torch.optim.SGD(model.train().parameters(), lr=0.01, momentum=0.9)
+    stock = copy.deepcopy(model.train())
+    optimizer = torch.optim.SGD(stock.parameters(), **SGD)
+    expected_losses, expected_change = train(stock, optimizer, loss_of)
+    xpufuse.optimize(model)
 
-    stock = copy.deepcopy(model)
-    expected_losses, expected_change = train(stock, sgd(stock), loss_of)
-    with xpufuse.record() as calls:
-        losses, change = train(*xpufuse.optimize(model, sgd(model)), loss_of)
-    assert {"linear", "linear_backward", "sgd"} <= kernels_of(calls)
-    torch.testing.assert_close(losses, expected_losses, rtol=1e-4, atol=0)
-    assert (change - expected_change).norm() < 1e-3 * expected_change.norm()
+    def check():
+        losses, change = train(model, xpufuse.optim.SGD(model.parameters(), **SGD), loss_of)
+        torch.testing.assert_close(losses, expected_losses, rtol=1e-4, atol=0)
+        assert (change - expected_change).norm() < 1e-3 * expected_change.norm()
+
+    assert {"linear", "linear_backward", "sgd"} <= kernels_of(on_each_route(model, check))
 
 
 @pytest.mark.parametrize("name", TIMM)

@@ -5,13 +5,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from judging import DEVICE, Net, explained, fused, kernels_of, traces_transformers
+from judging import DEVICE, Net, explained, fused, kernels_of, on_each_route, traces_transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import xpufuse
 from xpufuse.errors import ArgumentError
-from xpufuse.testing.conformance.tolerance import WINOGRAD_FLOOR, require_accurate
+from xpufuse.testing.conformance.tolerance import require_accurate
 
 VOCABULARY = 40
 # An older Dynamo must see two blocks before it lets their number vary.
@@ -31,11 +31,16 @@ def judge(model, run, **options):
     stock, stock_grads = gradients(copy.deepcopy(model.to(DEVICE)), run)
     exact, exact_grads = gradients(copy.deepcopy(model).double(), run)
     xpufuse.optimize(model, **options)
-    with xpufuse.record() as calls:
+    outputs = []
+
+    def check():
         ours, grads = gradients(model, run)
-    require_accurate("loss", ours[0], stock[0], exact[0], WINOGRAD_FLOOR)
-    require_accurate("gradients", grads, stock_grads, exact_grads, WINOGRAD_FLOOR)
-    return ours, stock, kernels_of(calls)
+        require_accurate("loss", ours[0], stock[0], exact[0])
+        require_accurate("gradients", grads, stock_grads, exact_grads)
+        outputs.append(ours)
+
+    calls = on_each_route(model, check)
+    return outputs[-1], stock, kernels_of(calls)
 
 
 @pytest.fixture

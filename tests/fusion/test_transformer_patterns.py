@@ -34,7 +34,7 @@ def pre_norm(m, x, y):
 def summed_in_place(m, x, y):
     x = x.sin()
     x += y
-    return m.norm(x), x
+    return m.norm(x) * x
 
 
 def overwritten_on_the_way(m, x):
@@ -63,6 +63,7 @@ NORMS = {
     "after a sum": (lambda m, x, y: m.norm(x + y), "add + layer_norm"),
     "sum used again": (pre_norm, "add + layer_norm"),
     "summed in place": (summed_in_place, "add + layer_norm"),
+    "sum returned": (lambda m, x, y: (total := x + y, m.norm(total)), "layer_norm"),
     "sum read first": (sum_read_first, "layer_norm"),
     "sum that broadcasts": (lambda m, x, y: m.norm(x + y[0]), "layer_norm"),
     "another dimension": (lambda m, x: x * (x.pow(2).mean(1, keepdim=True) + 1e-6).rsqrt(), None),
@@ -103,6 +104,7 @@ def skip_without_gradients(m, x):
     ("function", "is_passed_on"),
     [
         (lambda m, x: x + m.norm(x).sin(), True),
+        (lambda m, x: (x + x.sin(), m.norm(x)), False),
         (skip_without_gradients, False),
     ],
 )
@@ -230,6 +232,12 @@ def written_between(m, x):
     return first, m.up(x)
 
 
+def key_for_a_cache(m, x):
+    x = rms(x)
+    query, key = m.gate(x), m.up(x)
+    return query @ key.mT, key
+
+
 def layers(function):
     sizes = {"gate": (WIDTH, 24), "up": (WIDTH, 24), "both": (WIDTH, 48), "down": (24, WIDTH)}
     return Net(function, **{name: nn.Linear(*each) for name, each in sizes.items()})
@@ -253,8 +261,9 @@ def test_gate(function, pattern):
 @pytest.mark.parametrize(
     ("function", "pattern"),
     [
-        (lambda m, x: (m.gate(x).view(-1), m.up(x).sin(), m.both(x)), "multi_linear of 3"),
-        (lambda m, x: (m.gate(x), m.up(x))[0], "multi_linear of 2"),
+        (lambda m, x: torch.cat((m.gate(x), m.up(x).sin(), m.both(x)), -1), "multi_linear of 3"),
+        (key_for_a_cache, "multi_linear of 2"),
+        (lambda m, x: (m.gate(x), m.up(x)), None),
         (written_between, None),
     ],
 )

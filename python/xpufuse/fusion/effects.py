@@ -3,29 +3,68 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 
-from xpufuse.fusion.nodes import example, is_in_place, is_tensor, operation, spelling
-
-_CHANNEL_DROPOUTS = (
-    "dropout1d",
-    "dropout2d",
-    "dropout3d",
-    "alpha_dropout",
-    "feature_alpha_dropout",
+from xpufuse.fusion import schemas
+from xpufuse.fusion.nodes import (
+    argument,
+    dropout_arguments,
+    example,
+    is_in_place,
+    is_tensor,
+    spelling,
 )
-_RUNNING_STATISTICS = ("batch_norm", "instance_norm")
+
+_WATCH_GRADIENTS = ("register_hook", "retain_grad", "grad", "backward")
 
 
-def annotate(graph: Graph) -> None:
+def annotate(graph: Graph, inputs_may_alias: bool = False) -> None:
     """Notes whose memory each node's result lives in, and whose the node overwrites."""
+    sharers = {node: [node] for node in graph.nodes}
+    inputs = [node for node in graph.nodes if is_input(node) and storages(example(node))]
+    # A guard can compare only those that are passed in.
+    if inputs_may_alias or any(each.op == "get_attr" for each in inputs):
+        _join(sharers, inputs)
     for node in graph.nodes:
-        source = _aliased_input(node)
-        node.meta["memory"] = node if source is None else memory(source)
+        _join(sharers, [*_aliased_inputs(node), node])
+    for node in graph.nodes:
+        node.meta["memory"] = sharers[node][0]
+    for node in graph.nodes:
         node.meta["writes"] = {memory(each) for each in _overwritten(node)}
+        if schemas.changes_metadata(spelling(node)):
+            _mark_as_stale(sharers[node], until=node)
+
+
+def _join(sharers: dict[Node, list[Node]], nodes: Sequence[Node]) -> None:
+    """Each list starts with the owner of its memory, which is an input if there is one."""
+    for node in nodes[1:]:
+        kept, added = sorted((sharers[nodes[0]], sharers[node]), key=lambda x: not is_input(x[0]))
+        if kept is not added:
+            kept += added
+            sharers.update(dict.fromkeys(added, kept))
+
+
+def _mark_as_stale(sharers: Sequence[Node], until: Node) -> None:
+    """Dynamo's examples show these tensors as they are after `until` has changed them."""
+    for node in sharers:
+        for each in (node, *node.users):
+            if each <= until:
+                each.meta["is_stale"] = True
+
+
+def can_be_followed(graph: Graph) -> bool:
+    """After `x.set_(y)` or `x.data = y`, no example tells whose memory x had before."""
+    return not any(spelling(node) == "set_" for node in graph.nodes)
+
+
+def is_input(node: Node) -> bool:
+    return node.op in ("placeholder", "get_attr")
 
 
 def memory(node: Node) -> Node:
@@ -46,6 +85,10 @@ def written_after(node: Node) -> set[Node]:
     return written
 
 
+def written_inputs(graph: Graph) -> set[Node]:
+    return {each for node in graph.nodes for each in writes(node) if is_input(each)}
+
+
 def storages(value: object) -> set[int]:
     if isinstance(value, tuple | list):
         return set().union(*map(storages, value))
@@ -54,31 +97,80 @@ def storages(value: object) -> set[int]:
     return set()
 
 
-def _aliased_input(node: Node) -> Node | None:
-    inputs = node.all_input_nodes
-    # An idle dropout returns its input, though Dynamo's example of it is a copy.
-    if inputs and (is_in_place(node) or operation(node) in _CHANNEL_DROPOUTS):
-        return inputs[0]
+def may_return_its_input(node: Node, source: Node) -> bool:
+    """Whether its result may be that very tensor, and not only a view of it."""
+    # An idle dropout returns its input, though Dynamo's example of it may be a copy.
+    may_idle = "dropout" in spelling(node) and not ((found := dropout_arguments(node)) and found[2])
+    if may_idle or is_in_place(node):
+        return source is node.all_input_nodes[0]
+    return isinstance(example(node), Tensor) and example(node) is example(source)
+
+
+def keeps_its_inputs(node: Node) -> bool:
+    """Whether they leave the graph here, for its caller or for code that we cannot see."""
+    return not is_input(node) and spelling(node) in ("", *_WATCH_GRADIENTS)
+
+
+def may_draw(node: Node) -> bool:
+    """Whether it may take random numbers."""
+    if "producer" in node.meta:
+        return "attention" in node.meta["producer"] or has_dropout(node)
+    name = spelling(node)
+    return not is_input(node) and (not name or "attention" in name or schemas.is_random(name))
+
+
+def has_dropout(call: Node) -> bool:
+    return any(step[0] == "dropout" for step in call.meta["steps"])
+
+
+def _aliased_inputs(node: Node) -> list[Node]:
     own = storages(example(node))
-    return next((each for each in inputs if own & storages(example(each))), None)
+    return [
+        each
+        for each in node.all_input_nodes
+        if may_return_its_input(node, each) or own & storages(example(each))
+    ]
 
 
 def _overwritten(node: Node) -> list[Node]:
-    inputs = node.all_input_nodes
+    inputs, name = node.all_input_nodes, spelling(node)
     if not node.op.startswith("call"):
         return []
-    if operation(node) in _RUNNING_STATISTICS:
-        statistics = (*node.args[1:5], *node.kwargs.values())
-        return [each for each in statistics if isinstance(each, Node)]
-    if is_in_place(node) and isinstance(first := next(iter(node.args), None), Node):
-        return [first]
-    if is_in_place(node) or "out" in node.kwargs:
-        return inputs
+    if node.target is F.batch_norm:
+        statistics = argument(node, "running_mean"), argument(node, "running_var")
+        return _nodes_in(statistics) if argument(node, "training") else []
+    if name in ("batch_norm", "instance_norm"):
+        return _nodes_in((node.args[1:], node.kwargs))
+    if name in ("embedding", "embedding_bag"):
+        return inputs if argument(node, "max_norm") is not None else []
+    if "out" in node.kwargs:
+        return _nodes_in(node.kwargs["out"])
+    if is_in_place(node):
+        return [node.args[0]] if node.args and isinstance(node.args[0], Node) else inputs
     if isinstance(node.target, torch._ops.HigherOrderOperator):
-        return inputs if "mutation" in node.target.name() else []
+        return inputs if "mutation" in node.target.name() or _has_body_that_writes(node) else []
     if isinstance(node.target, torch._ops.OpOverload):
-        return inputs if node.target._schema.is_mutable else []
-    return [] if spelling(node) else inputs
+        is_mutable = node.target._schema.is_mutable or schemas.hides_writes(node.target.name())
+        return inputs if is_mutable else []
+    return inputs if not name or schemas.may_write(name) else []
+
+
+def _nodes_in(arguments: Any) -> list[Node]:
+    found: list[Node] = []
+    map_arg(arguments, found.append)
+    return found
+
+
+def _has_body_that_writes(node: Node) -> bool:
+    """Such as a checkpoint's, or the forward pass of an autograd.Function."""
+    owner = node.graph.owning_module
+    names = (str(each.target) for each in node.all_input_nodes if each.op == "get_attr")
+    bodies = [body for name in names if isinstance(body := getattr(owner, name, None), GraphModule)]
+    for body in bodies:
+        if "writes_inputs" not in body.meta:  # Once rewritten, it cannot be annotated again.
+            annotate(body.graph)
+            body.meta["writes_inputs"] = bool(written_inputs(body.graph))
+    return any(body.meta["writes_inputs"] for body in bodies)
 
 
 def name_results_of_in_place(graph: Graph) -> None:
@@ -86,24 +178,25 @@ def name_results_of_in_place(graph: Graph) -> None:
 
     Such a node is then `private`: whether it works in place cannot be observed.
     """
-    position = {node: index for index, node in enumerate(graph.nodes)}
-    modes = list(accumulate(map(sets_a_mode, graph.nodes)))
+    modes = dict(zip(graph.nodes, accumulate(map(sets_a_mode, graph.nodes)), strict=True))
     sharers: dict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         sharers[memory(node)].append(node)
     for node in graph.nodes:
         if not (is_in_place(node) and is_tensor(node) and node.args and is_tensor(node.args[0])):
             continue
-        owner, *others = sharers[memory(node)]
-        earlier = [each for each in others if position[each] < position[node]]
+        owner, *earlier = (each for each in sharers[memory(node)] if each < node)
+        readers = (user for each in (owner, *earlier) for user in each.users if user < node)
         if (
-            owner.op.startswith("call")
-            and modes[position[owner]] == modes[position[node]]
+            spelling(owner)
+            and not is_input(memory(node))
+            and not any(map(keeps_its_inputs, readers))
+            and modes[owner] == modes[node]
             and all(each.meta.get("private") for each in earlier)
         ):
             target = node.all_input_nodes[0]
             for user in list(target.users):
-                if position[user] > position[node]:
+                if user > node:
                     user.replace_input_with(target, node)
             node.meta["private"] = True
 

@@ -9,7 +9,15 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from xpufuse.fusion.effects import is_observable, memory, sets_a_mode, writes, written_after
+from xpufuse.fusion.effects import (
+    is_observable,
+    may_draw,
+    memory,
+    sets_a_mode,
+    writes,
+    written_after,
+)
+from xpufuse.fusion.escapes import is_watched
 from xpufuse.fusion.nodes import (
     arguments,
     example,
@@ -19,6 +27,7 @@ from xpufuse.fusion.nodes import (
     replace,
     same_sizes,
 )
+from xpufuse.fusion.passes.borrowing import unsaved
 from xpufuse.fusion.site import Site
 from xpufuse.ops.eligibility import KERNEL_DTYPES
 
@@ -58,13 +67,13 @@ def is_cast(node: Any) -> bool:
 
 def uncast(node: Any) -> Any:
     """Passes over roundings within a formula, which a kernel leaves out."""
-    return uncast(node.args[0]) if is_cast(node) else node
+    return uncast(node.args[0]) if is_cast(node) and not is_watched(node) else node
 
 
 def unwidened(node: Any) -> Any:
     """Passes over the casts that change no value."""
     if is_cast(node) and example(node).dtype in (torch.float32, example(node.args[0]).dtype):
-        return unwidened(node.args[0])
+        return node if is_watched(node) else unwidened(node.args[0])
     return node
 
 
@@ -112,16 +121,20 @@ def substitute(
 
     read = {memory(each) for each in (*parts, *sources)}
     kept = {memory(each) for each in (*sources, end)}
+    passed = [each for each in span if each not in parts]
+    draws = (part for part in parts if may_draw(part))
     if (
         any(map(is_observable, parts))
-        or not all(map(_is_cheap, parts - spared))
-        or any(sets_a_mode(each) or writes(each) & read for each in span if each not in parts)
+        or not all(map(_may_stay, parts - spared))
+        or any(sets_a_mode(each) or writes(each) & read for each in passed)
+        or any(may_draw(each) for draw in draws for each in passed if each > draw)
         # Our backward pass may read what PyTorch's has no need of.
         or (example(end).requires_grad and kept & written_after(end))
     ):
         return None
     call = insert(end, function, *args, like=end, **options)
     describe(call, pattern)
+    call.meta["unsaved"] = unsaved(sources, parts)
     replace([each for each in span if each in spared], call)
     return call
 
@@ -168,6 +181,7 @@ def _reads_sizes(node: Node) -> bool:
     return operation(node) in names and not _holds_tensors(node)
 
 
-def _is_cheap(node: Node) -> bool:
-    """Whether it may stay for its other readers, with no work done twice."""
-    return not writes(node) and (memory(node) is not node or is_cast(node))
+def _may_stay(node: Node) -> bool:
+    """For its other readers, with no work done twice, and no gradient that would lack a part."""
+    is_cheap = is_cast(node) or memory(node) in map(memory, node.all_input_nodes)
+    return is_cheap and not writes(node) and not is_watched(node)

@@ -46,6 +46,8 @@ def spelling(node: Node) -> str:
 
 def operation(node: Node) -> str:
     """One name for an operation's method, function, operator and in-place forms."""
+    if "out" in node.kwargs or node.meta.get("is_stale"):
+        return ""  # No pattern may take it.
     name = spelling(node).strip("_")
     name = _IN_PLACE_OPERATORS.get(name, name)
     return _SYNONYMS.get(name, name)
@@ -58,9 +60,14 @@ def is_in_place(node: Node) -> bool:
         return True
     if name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_", "not_"):
         return True
+    return bool(argument(node, "inplace"))
+
+
+def argument(node: Node, name: str) -> Any:
+    """One that was given by name, or by position to a function written in Python."""
     code = getattr(node.target, "__code__", None)
     names = code.co_varnames[: code.co_argcount] if code else ()
-    return bool({**dict(zip(names, node.args, strict=False)), **node.kwargs}.get("inplace"))
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get(name)
 
 
 def arguments(node: Node, **defaults: Any) -> list[Any] | None:
@@ -70,6 +77,14 @@ def arguments(node: Node, **defaults: Any) -> list[Any] | None:
     return list(
         {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}.values()
     )
+
+
+def dropout_arguments(node: Node) -> list[Any] | None:
+    """The input, the probability, and whether it drops anything."""
+    if operation(node) != "dropout":
+        return None
+    found = arguments(node, input=None, p=0.5, training=True, inplace=False)
+    return found and [found[0], found[1], found[2] and found[1] != 0]
 
 
 def example(node: object) -> Any:
@@ -114,6 +129,11 @@ def insert(
     if like is not None:
         node.meta = {key: like.meta[key] for key in ("example_value", "memory") if key in like.meta}
     return node
+
+
+def reroute(node: Node, through: Node) -> None:
+    """Makes the node's other readers read `through`, which was computed from it."""
+    node.replace_all_uses_with(through, lambda reader: reader is not through)
 
 
 def replace(nodes: Sequence[Node], by: Node) -> None:

@@ -1,15 +1,19 @@
 """The passes over a captured graph, in their order."""
 
-from functools import partial
+from functools import cache, partial
+from operator import attrgetter
+from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from xpufuse.fusion import effects
+from xpufuse.fusion import effects, escapes
+from xpufuse.fusion.aliasing import AliasGuard, tensors_to_guard
 from xpufuse.fusion.checkpoints import restore_checkpoints
-from xpufuse.fusion.nodes import replace
+from xpufuse.fusion.nodes import dropout_arguments, example, replace
 from xpufuse.fusion.passes import strides
 from xpufuse.fusion.passes.adapters import drop_idle_casts, fuse_adapters, use_quantized_forms
 from xpufuse.fusion.passes.attention import fuse_attention
+from xpufuse.fusion.passes.borrowing import copy_borrowed
 from xpufuse.fusion.passes.casts import narrow_results
 from xpufuse.fusion.passes.chains import fuse_lone_chains, fuse_producers
 from xpufuse.fusion.passes.embeddings import pool_embeddings
@@ -22,18 +26,34 @@ from xpufuse.fusion.passes.norms import fuse_norms
 from xpufuse.fusion.passes.projections import share_projections
 from xpufuse.fusion.passes.rotation import fuse_rotations
 from xpufuse.fusion.passes.softmax import fuse_softmaxes
-from xpufuse.fusion.passes.steps import dropout_arguments
 from xpufuse.fusion.settings import Settings
 
 
-def rewrite(module: GraphModule, settings: Settings) -> None:
+def rewrite(module: GraphModule, settings: Settings, inputs_may_alias: bool = False) -> None:
+    if module.meta.get("is_rewritten"):  # A checkpoint's body also serves the guard's fallback.
+        return
+    module.meta["is_rewritten"] = True
+    graph = module.graph
+    effects.annotate(graph, inputs_may_alias)
+    if not inputs_may_alias and (tensors := tensors_to_guard(graph)):
+        names = (str(node.target) for node in graph.nodes if node.op in ("get_attr", "call_module"))
+        attributes = {name: attrgetter(name)(module) for name in names}
+        fallback = partial(_for_aliased_inputs, attributes, _copy_of(graph), settings)
+        module.meta["guard"] = AliasGuard(tensors, cache(fallback))
+    if effects.can_be_followed(graph):
+        _run_passes(module, settings)
+    restore_checkpoints(module, partial(rewrite, settings=settings))
+    module.recompile()
+
+
+def _run_passes(module: GraphModule, settings: Settings) -> None:
     graph = module.graph
     _drop_idle_dropouts(graph)
-    effects.annotate(graph)
     drop_idle_casts(graph)
     effects.name_results_of_in_place(graph)
+    escapes.annotate(graph)
     replace_formulas(graph)
-    has_known_strides = strides.are_known(graph)
+    has_unknown_strides = strides.mark_unknown(graph)
     fuse_norms(graph)
     fuse_rotations(graph)
     fuse_softmaxes(graph)
@@ -48,13 +68,29 @@ def rewrite(module: GraphModule, settings: Settings) -> None:
     pool_embeddings(graph)
     fuse_lone_chains(graph, settings)
     narrow_results(graph)
-    if has_known_strides:
-        convolutions, module.meta["layout"] = convolutions_to_convert(graph, settings.channels_last)
-        convert(convolutions, changed=strides.hide(graph, convolutions))
+    copy_borrowed(graph)
+    layout = False if has_unknown_strides else settings.channels_last
+    convolutions, module.meta["layout"] = convolutions_to_convert(graph, layout)
+    convert(convolutions, changed=strides.hide(graph, convolutions))
     open_multi_head_attention(graph)
     use_quantized_forms(graph)
-    restore_checkpoints(module, partial(rewrite, settings=settings))
-    module.recompile()
+
+
+def _for_aliased_inputs(
+    attributes: dict[str, Any], graph: Graph, settings: Settings
+) -> GraphModule:
+    module = GraphModule(attributes, _copy_of(graph))
+    rewrite(module, settings, inputs_may_alias=True)
+    return module
+
+
+def _copy_of(graph: Graph) -> Graph:
+    """With Dynamo's examples, and none of our notes."""
+    copy = Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    for node in copy.nodes:
+        node.meta = {"example_value": example(node)}
+    return copy
 
 
 def _drop_idle_dropouts(graph: Graph) -> None:

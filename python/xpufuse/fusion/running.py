@@ -26,4 +26,6 @@ def graphs_run_by(instead: Callable[..., Any]) -> Iterator[None]:
 
 
 def run(module: GraphModule, *args: Any) -> Any:
+    if (guard := module.meta.get("guard")) and not guard.holds(args):
+        module = guard.fallback()
     return module.forward(*args) if runner.instead is None else runner.instead(module, *args)

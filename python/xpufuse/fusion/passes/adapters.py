@@ -5,7 +5,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from xpufuse import functional
-from xpufuse.fusion.effects import memory, why_not_delay
+from xpufuse.fusion.effects import may_return_its_input, why_not_delay
 from xpufuse.fusion.matching import is_cast
 from xpufuse.fusion.nodes import example, hint, insert, is_number, replace, same_sizes
 from xpufuse.fusion.passes.chains import as_options
@@ -20,7 +20,7 @@ def drop_idle_casts(graph: Graph) -> None:
     """PEFT ends each layer with one, which would stand between it and its epilogue."""
     for node in list(graph.nodes):
         source = node.args[0] if is_cast(node) and "memory_format" not in node.kwargs else None
-        if isinstance(source, Node) and memory(node) is memory(source):
+        if isinstance(source, Node) and may_return_its_input(node, source):
             replace([node], source)
 
 

@@ -17,8 +17,7 @@ from xpufuse.fusion.matching import (
     uncast,
     unwidened,
 )
-from xpufuse.fusion.nodes import arguments, example, same_sizes
-from xpufuse.fusion.passes.steps import dropout_arguments
+from xpufuse.fusion.nodes import arguments, dropout_arguments, example, same_sizes
 
 _NAME = "scaled_dot_product_attention"
 _OPTIONS = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None}

@@ -5,7 +5,7 @@ from operator import getitem
 import torch
 from torch.fx import Graph, Node
 
-from xpufuse.fusion.nodes import example, insert, operation
+from xpufuse.fusion.nodes import example, operation
 
 _PRODUCTS = ("linear", "conv1d", "conv2d", "conv3d", "gated_linear", "gated_mlp", "multi_linear")
 _ATTENTION = ("scaled_dot_product_attention", "written_out_attention")
@@ -40,13 +40,3 @@ def _dtype_of(node: Node) -> torch.dtype:
     value = example(node)
     dtype: torch.dtype = (value[0] if isinstance(value, tuple) else value).dtype
     return dtype
-
-
-def keep_dtype(new: Node, dtype: torch.dtype, old: Node) -> Node:
-    """`new` computes in `dtype` what `old` did in its own. Returns what may stand for `old`."""
-    if example(old).dtype == dtype:
-        return new
-    new.meta["example_value"] = example(old).to(dtype)
-    if is_only_rounded_to(old, dtype):
-        return new
-    return insert(old, "to", new, example(old).dtype, like=old)

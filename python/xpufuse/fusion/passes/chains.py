@@ -5,11 +5,13 @@ from torch.fx import Graph, Node
 
 from xpufuse import functional
 from xpufuse.fusion.effects import is_observable, memory, why_not_delay, writes, written_after
+from xpufuse.fusion.escapes import is_exposed
 from xpufuse.fusion.nodes import example, insert, is_tensor, operation, replace, same_sizes
 from xpufuse.fusion.passes.casts import is_only_rounded_to
 from xpufuse.fusion.passes.folding import fold_batch_norm, fold_padding, foldable_batch_norm
 from xpufuse.fusion.passes.producers import CONVOLUTIONS, NAMES, Producer, producer_of
 from xpufuse.fusion.passes.steps import COMPARISONS, NOTHING, step_of
+from xpufuse.fusion.passes.strides import is_in_order
 from xpufuse.fusion.settings import Settings
 from xpufuse.fusion.site import Site
 from xpufuse.ops.activations import ACTIVATIONS
@@ -75,7 +77,11 @@ def _follow(value: Node, producer: Producer) -> list[Step]:
             reason = "its result has several readers" if shared else "the graph ends here"
         elif (step := step_of(user, value)) is None:
             reason = _describe_reader(user, value)
-        elif objection := _why_not(step, user, value) or why_not_delay(producer.nodes, user):
+        elif objection := (
+            _why_not(step, user, value)
+            or _why_not_after(producer.nodes, step, user)
+            or why_not_delay(producer.nodes, user)
+        ):
             reason = f"{operation(user)} follows, but {objection}"
         else:
             producer.nodes.append(value := user)
@@ -114,6 +120,25 @@ def _why_not(step: Step, node: Node, value: Node) -> str | None:
     if after.requires_grad and kept & written_after(node):
         return "a tensor that backward needs is overwritten later"
     return None
+
+
+def _why_not_after(nodes: list[Node], step: Step, node: Node) -> str | None:
+    """`nodes` are the chain so far."""
+    if step is NOTHING:
+        is_saved = example(node).requires_grad and operation(nodes[-1]) not in ("add", "sub")
+        return "the caller may overwrite that copy" if is_saved and is_exposed(node) else None
+    # A dropout's numbers are dealt out in memory order, where ours follows the first input's.
+    if step[0] == "dropout" and not _keeps_its_order(nodes):
+        return "its input's strides are unusual"
+    return None
+
+
+def _keeps_its_order(nodes: list[Node]) -> bool:
+    inputs = [] if operation(nodes[0]) in ("linear", "addmm", "mm") else nodes[0].all_input_nodes
+    values = [example(each) for each in (*inputs, *nodes) if is_tensor(each)]
+    return all(map(is_in_order, values)) or all(
+        each.dim() < 2 or (each.dim() == 4 and is_in_order(each.movedim(1, -1))) for each in values
+    )
 
 
 def _emit(producer: Producer, steps: list[Step], settings: Settings) -> None:

@@ -2,11 +2,11 @@
 
 import math
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
 from xpufuse.fusion.effects import memory, why_not_delay, written_after
+from xpufuse.fusion.escapes import is_exposed, needs_gradient
 from xpufuse.fusion.nodes import arguments, example, hint, insert, operation
 from xpufuse.fusion.passes.producers import CONVOLUTIONS, Producer, producer_of
 
@@ -32,6 +32,8 @@ def fold_padding(conv: Producer) -> None:
         conv.reasons.append("the padding before it differs between two sides")
     elif memory(found[0]) in written_after(pad):
         conv.reasons.append("the unpadded input, which backward would need, is overwritten later")
+    elif is_exposed(found[0]) and needs_gradient(conv.nodes[0]):
+        conv.reasons.append("the caller may overwrite the unpadded input before backward")
     elif reason := why_not_delay([pad], conv.nodes[0]):
         conv.reasons.append(reason)
     else:
@@ -51,6 +53,9 @@ def foldable_batch_norm(product: Node) -> Producer | None:
     if norm is None or norm.args[0] is not product or norm.args[5] or len(product.args) < 2:
         return None
     weight, out = example(product.args[1]), example(product)
+    # The scaled weight would be rounded to 16 bits, and in fp16 could underflow or overflow.
+    if out.element_size() == 2:
+        return None
     weight_size, out_size = (math.prod(map(hint, each.shape)) for each in (weight, out))
     if weight.dim() != out.dim() or weight_size > max(out_size, _SMALL_WEIGHT):
         return None
@@ -77,12 +82,10 @@ def scaled_by_norm(
     eps: float,
 ) -> tuple[Tensor, Tensor]:
     """The weight and bias of one layer that equals this one and the BatchNorm after it."""
-    wide = torch.promote_types(weight.dtype, torch.float32)
-    scale = (variance.to(wide) + eps).rsqrt()
+    scale = (variance + eps).rsqrt()
     if gain is not None:
         scale = scale * gain
-    offset = (-mean if bias is None else bias.to(wide) - mean) * scale
+    offset = (-mean if bias is None else bias - mean) * scale
     if shift is not None:
         offset = offset + shift
-    scaled = weight * scale.view(-1, *[1] * (weight.dim() - 1))
-    return scaled.to(weight.dtype), offset.to(weight.dtype)
+    return weight * scale.view(-1, *[1] * (weight.dim() - 1)), offset

@@ -13,9 +13,11 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from xpufuse.fusion.effects import is_observable, why_not_delay
+from xpufuse.fusion.effects import is_observable, memory, why_not_delay, written_after
+from xpufuse.fusion.escapes import is_exposed, needs_gradient
 from xpufuse.fusion.nodes import example, insert, is_tensor, operation, replace
-from xpufuse.fusion.passes.casts import keep_dtype
+from xpufuse.fusion.passes.borrowing import unsaved
+from xpufuse.fusion.passes.casts import is_only_rounded_to
 
 _CURVES = {"tanh", "erf", "sigmoid", "softplus", "exp", "log", "log1p"}
 _SMOOTH = {"add", "sub", "rsub", "mul", "div", "neg", "pow", "square", "reciprocal", *_CURVES}
@@ -46,11 +48,28 @@ def _replace_one(x: Node) -> bool:
         values[end] = _evaluate(end, values)
         for function, options in _KNOWN:
             error = (values[end] - function(probes, **options)).abs()
-            if (error <= _TOLERANCE * probes.abs()).all() and (parts := _parts(end, formula)):
-                activation = insert(end, function, x, like=end, **options)
-                replace(parts, keep_dtype(activation, example(x).dtype, end))
+            parts = _parts(end, formula) if (error <= _TOLERANCE * probes.abs()).all() else []
+            if parts and _may_save(x, parts):
+                replace(parts, _activation(x, end, function, options))
                 return True
     return False
+
+
+def _may_save(x: Node, parts: list[Node]) -> bool:
+    """The activation saves x for backward, which the formula may not have done."""
+    may_change = is_exposed(x) or memory(x) in written_after(parts[-1])
+    return not (may_change and needs_gradient(x) and unsaved([x], parts))
+
+
+def _activation(x: Node, end: Node, function: Callable[..., Tensor], options: Any) -> Node:
+    """Autocast may have widened the formula. It stays wide unless a product rounds it anyway."""
+    narrow, wide = example(x).dtype, example(end).dtype
+    if narrow != wide and not is_only_rounded_to(end, narrow):
+        x = insert(end, "to", x, wide, like=end)
+    activation = insert(end, function, x, like=end, **options)
+    if example(x).dtype != wide:
+        activation.meta["example_value"] = example(end).to(narrow)
+    return activation
 
 
 def _smooth_functions_of(x: Node) -> list[Node]:
@@ -74,7 +93,9 @@ def _is_constant(node: Node) -> bool:
     if not is_tensor(node) or example(node).dim() > 0 or len(node.users) > 1:
         return False
     if operation(node) == "tensor":
-        return bool(node.args) and isinstance(node.args[0], float) and "dtype" not in node.kwargs
+        return (
+            bool(node.args) and isinstance(node.args[0], float) and node.kwargs.keys() <= {"device"}
+        )
     inputs = node.all_input_nodes
     return operation(node) in (*_SMOOTH, "sqrt") and all(map(_is_constant, inputs))
 

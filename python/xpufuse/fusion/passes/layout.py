@@ -8,7 +8,8 @@ from collections.abc import Collection
 import torch
 from torch.fx import Graph, Node
 
-from xpufuse.fusion.nodes import example, hint, insert, is_tensor, operation, spelling
+from xpufuse.fusion.escapes import is_watched
+from xpufuse.fusion.nodes import example, hint, insert, is_tensor, operation, reroute, spelling
 from xpufuse.fusion.passes.resampling import simplify_resampling
 from xpufuse.fusion.passes.strides import depends_on_strides, is_in_order
 
@@ -74,18 +75,16 @@ def _would_copy_more_than_it_gains(convolution: Node) -> bool:
 def _as_an_image(norm: Node) -> None:
     """Attention blocks flatten the pixels first, and only an image can be channels-last."""
     if norm.kwargs.keys().isdisjoint(("residual", "then")):
-        readers, flat = list(norm.users), insert(norm.next, "squeeze", norm, 2)
+        reroute(norm, insert(norm.next, "squeeze", norm, 2))
         norm.update_arg(0, insert(norm, "unsqueeze", norm.args[0], 2))
-        for reader in readers:
-            reader.replace_input_with(norm, flat)
 
 
 def _may_view_its_gradient(node: Node) -> bool:
-    """Whether a backward pass that we cannot see gets this image's gradient."""
+    """Whether a hook, or a backward pass that we cannot see, gets this image's gradient."""
     value = example(node)
     if not is_tensor(node) or value.dim() != 4 or not value.requires_grad:
         return False
     maker = node.all_input_nodes[0] if operation(node) == "getitem" else node
     is_foreign = not spelling(maker) and "producer" not in maker.meta
     is_parameter = isinstance(value, torch.nn.Parameter) or "_parameters_" in node.name
-    return is_foreign and not is_parameter and is_in_order(value)
+    return (is_foreign or is_watched(node)) and not is_parameter and is_in_order(value)

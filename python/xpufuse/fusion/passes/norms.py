@@ -6,6 +6,7 @@ from torch.fx import Graph, Node
 
 from xpufuse import functional
 from xpufuse.fusion.effects import is_observable, memory, why_not_delay, writes, written_after
+from xpufuse.fusion.escapes import needs_gradient, roots_of
 from xpufuse.fusion.matching import (
     describe,
     is_call,
@@ -20,6 +21,8 @@ from xpufuse.fusion.matching import (
     unwidened,
 )
 from xpufuse.fusion.nodes import arguments, example, is_number, replace, same_sizes
+from xpufuse.fusion.passes.borrowing import must_copy
+from xpufuse.fusion.passes.strides import is_in_order
 
 
 def fuse_norms(graph: Graph) -> None:
@@ -147,6 +150,8 @@ def _take_sum(norm: Node) -> None:
         or why_not_delay([total], norm)
         or any(each < norm for each in readers)
         or shared & written_after(norm)
+        or must_copy(norm, total)
+        or (readers and not _may_return(norm, total, roots_of(total)))
     ):
         return
     norm.update_arg(0, terms[0])
@@ -162,12 +167,18 @@ def _pass_input_on(norm: Node) -> None:
     """A skip around the norm starts from its second result, so one pass sums both gradients."""
     x: Any = norm.args[0]
     skips = [each for each in x.users if each > norm and operands(each, "add") and not writes(each)]
-    if not skips or "residual" in norm.kwargs or memory(x) in written_after(norm):
+    if "residual" in norm.kwargs or memory(x) in written_after(norm):
         return
-    if example(x).requires_grad and example(norm).requires_grad:
+    skips = [each for each in skips if _may_return(norm, x, roots_of(each))]
+    if skips and needs_gradient(x) and is_in_order(example(x)):
         passed = _returned_sum(norm, like=x)
         for skip in skips:
             skip.replace_input_with(x, passed)
+
+
+def _may_return(norm: Node, value: Node, roots: set[Node]) -> bool:
+    """Whether gradients from `roots` can reach `value` by way of the norm, and no one can tell."""
+    return needs_gradient(value) == needs_gradient(norm) and roots <= roots_of(norm)
 
 
 def _returned_sum(norm: Node, like: Node) -> Node:

@@ -9,7 +9,16 @@ from torch.fx import Node
 
 from xpufuse import functional
 from xpufuse.fusion.effects import memory, why_not_delay
-from xpufuse.fusion.nodes import arguments, example, insert, is_tensor, operation, same_sizes
+from xpufuse.fusion.escapes import is_watched
+from xpufuse.fusion.nodes import (
+    arguments,
+    example,
+    insert,
+    is_in_place,
+    is_tensor,
+    operation,
+    same_sizes,
+)
 
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 NAMES = ("linear", "addmm", "matmul", "mm", "bmm", *CONVOLUTIONS, "group_norm", "batch_norm")
@@ -33,7 +42,7 @@ class Producer:
 
 def producer_of(node: Node) -> Producer | None:
     name = operation(node)
-    if name not in NAMES or not is_tensor(node):
+    if name not in NAMES or not is_tensor(node) or is_in_place(node):
         return None
     if name in CONVOLUTIONS:
         geometry = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
@@ -82,6 +91,7 @@ def _without_flattening(linear: Producer) -> Producer:
     x = rows.args[0]
     if (
         is_tensor(x)
+        and not is_watched(rows)
         and same_sizes(example(x).shape[:-1], example(restored).shape[:-1])
         and same_sizes(example(x).shape[-1:], example(rows).shape[-1:])
         and example(x).dtype == example(rows).dtype

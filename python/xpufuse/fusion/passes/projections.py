@@ -1,12 +1,14 @@
 """Joins the linear layers that read one input, such as Q, K and V."""
 
 from collections import defaultdict
+from operator import getitem
 from typing import Any
 
 from torch.fx import Graph, Node
 
 from xpufuse import functional
 from xpufuse.fusion.effects import memory, sets_a_mode, writes
+from xpufuse.fusion.escapes import needs_gradient, roots_of
 from xpufuse.fusion.matching import describe, result_of
 from xpufuse.fusion.nodes import example, insert, replace
 from xpufuse.fusion.passes.gates import has_ordinary_weights
@@ -20,8 +22,19 @@ def share_projections(graph: Graph) -> None:
         if is_bare and has_ordinary_weights(*node.args[1:]):
             readers[node.args[0], example(node).dtype].append(node)
     for first, *others in readers.values():
-        if layers := [each for each in others if _can_move_up(each, first)]:
+        movable = (each for each in others if _can_move_up(each, first))
+        if layers := [each for each in movable if _share_backward(each, first)]:
             _emit([first, *layers])
+
+
+def _share_backward(layer: Node, first: Node) -> bool:
+    """Two heads may each have a backward pass of their own, which one call would not allow."""
+    own, other = roots_of(layer), roots_of(first)
+    # Keys also leave for a cache. After a norm, PyTorch's own graph allows only one pass.
+    x: Any = first.args[0]
+    maker = x.args[0] if x.target is getitem else x
+    is_normed = maker.meta.get("producer") in ("layer_norm", "rms_norm") and needs_gradient(x)
+    return own == other or (is_normed and not own.isdisjoint(other))
 
 
 def _can_move_up(layer: Node, first: Node) -> bool:

@@ -1,10 +1,8 @@
 """Recognises a node as one step of an epilogue. The steps themselves are in ops/chains/steps.py."""
 
-from typing import Any
-
 from torch.fx import Node
 
-from xpufuse.fusion.nodes import arguments, is_number, is_tensor, operation
+from xpufuse.fusion.nodes import arguments, dropout_arguments, is_number, is_tensor, operation
 from xpufuse.ops.chains.steps import Step
 
 # For a node that changes nothing, such as a division by one.
@@ -46,14 +44,6 @@ def step_of(node: Node, value: Node) -> Step | None:
     if found := dropout_arguments(node):
         return ("dropout", found[1]) if found[2] else NOTHING
     return None
-
-
-def dropout_arguments(node: Node) -> list[Any] | None:
-    """The input, the probability, and whether it drops anything."""
-    if operation(node) != "dropout":
-        return None
-    found = arguments(node, input=None, p=0.5, training=True, inplace=False)
-    return found and [found[0], found[1], found[2] and found[1] != 0]
 
 
 def _binary(name: str, node: Node, value: Node) -> Step | None:

@@ -6,31 +6,32 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from xpufuse.fusion.effects import memory, writes, written_after
-from xpufuse.fusion.nodes import example, hint, insert, is_tensor, operation, spelling
+from xpufuse.fusion import schemas
+from xpufuse.fusion.effects import has_dropout, memory, writes, written_after
+from xpufuse.fusion.escapes import is_exposed
+from xpufuse.fusion.nodes import example, hint, insert, is_tensor, operation, reroute, spelling
 
 # These give a view for some strides and a copy for others.
 _VIEWS_OR_COPIES = {"view", "view_as", "reshape", "reshape_as", "flatten", "ravel", "contiguous"}
 _READ_STRIDES = ("strid", "is_contiguous", "storage", "data_ptr", "view_as_", "resize")
-# Random numbers are dealt out in memory order.
-_RANDOM = ("dropout", "rand", "bernoulli", "rrelu", "gumbel", "normal_", "uniform", "poisson")
 # Their results are contiguous, whatever they are given.
 _LINEAR = ("linear", "multi_linear", "gated_linear", "gated_mlp")
 
 
 def hide(graph: Graph, converted: Collection[Node]) -> list[Node]:
-    """Returns the nodes whose strides may differ, given that those of `converted` will."""
-    sources = {*converted, *filter(_may_choose_its_own, graph.nodes)}
-    spread = _Spread(graph, sources, set())
-    while exposed := spread.exposed_memory() - spread.pinned:
-        spread = _Spread(graph, sources, spread.pinned | exposed)
+    """Returns the nodes whose strides may differ, given that those of `converted` will.
+
+    Memory whose strides could be noticed gets the old ones as soon as it is made. So its views
+    are laid out as they would have been, and all its gradient passes through the same tensor.
+    """
+    unknown = {node for node in graph.nodes if memory(node).meta.get("has_unknown_strides")}
+    sources = {*converted, *filter(_may_choose_its_own, graph.nodes)} - unknown
+    spread = _Spread(graph, sources, unknown, set())
+    while noticed := spread.noticed_memory() - spread.pinned:
+        spread = _Spread(graph, sources, unknown, spread.pinned | noticed)
 
     for node in spread.put_back:
-        readers, restored = list(node.users), _restore(node.next, node)
-        for reader in readers:
-            reader.replace_input_with(node, restored)
-    for reader, value in spread.sensitive_reads:
-        reader.replace_input_with(value, _restore(reader, value))
+        reroute(node, _restore(node))
     changed = [*spread.moved, *spread.put_back]
     for node in changed:
         if spelling(node) in ("view", "view_as"):
@@ -39,22 +40,31 @@ def hide(graph: Graph, converted: Collection[Node]) -> list[Node]:
     return changed
 
 
-def are_known(graph: Graph) -> bool:
-    """Dynamo takes a BatchNorm to keep a permuted input's strides, but its result is contiguous."""
-    norms = (node for node in graph.nodes if operation(node) == "batch_norm" and is_tensor(node))
-    return all(
-        is_in_order(each) or (each.dim() > 3 and is_in_order(each.movedim(1, -1)))
-        for each in map(example, norms)
-    )
+def mark_unknown(graph: Graph) -> bool:
+    """Dynamo takes a BatchNorm to keep a permuted input's strides, but its result is contiguous.
+
+    Marks the memory whose strides follow from such a result, and says whether there is any.
+    """
+    unknown: set[Node] = set()
+    for node in graph.nodes:
+        is_norm = operation(node) == "batch_norm" and is_tensor(node)
+        is_wrong = is_norm and not has_memory_format(example(node))
+        if is_wrong or not unknown.isdisjoint(_sets_strides_of(node)):
+            unknown.add(node)
+            memory(node).meta["has_unknown_strides"] = True
+    return bool(unknown)
 
 
 def depends_on_strides(node: Node) -> bool:
     if "producer" in node.meta:
-        return any(step[0] == "dropout" for step in node.meta["steps"])
+        return has_dropout(node)
     name, values = spelling(node), (*node.args, *node.kwargs.values())
     if name == "view" and any(isinstance(each, torch.dtype) for each in values):
         return True
-    return not name or any(part in name for part in (*_READ_STRIDES, *_RANDOM))
+    # Random numbers are dealt out in memory order, but attention deals them to its own weights.
+    is_random = schemas.is_random(name) and "attention" not in name
+    is_opaque = not operation(node) or node.meta.get("keeps")
+    return is_random or is_opaque or any(part in name for part in _READ_STRIDES)
 
 
 def _may_choose_its_own(node: Node) -> bool:
@@ -67,17 +77,18 @@ def _may_choose_its_own(node: Node) -> bool:
 class _Spread:
     """Follows other strides through a graph. Memory that is `pinned` gets its old ones at once."""
 
-    def __init__(self, graph: Graph, sources: set[Node], pinned: set[Node]) -> None:
+    def __init__(
+        self, graph: Graph, sources: set[Node], unknown: set[Node], pinned: set[Node]
+    ) -> None:
         self.pinned = pinned
         self.written = set().union(*map(writes, graph.nodes))
         self.moved: dict[Node, None] = {}
         self.put_back: list[Node] = []
-        self.sensitive_reads: list[tuple[Node, Node]] = []
+        self.read: set[Node] = set()
         for node in graph.nodes:
             inherited = _sets_strides_of(node)
-            if depends_on_strides(node):
-                inputs = (each for each in node.all_input_nodes if each in self.moved)
-                self.sensitive_reads += [(node, each) for each in inputs if is_tensor(each)]
+            if depends_on_strides(node) or node in unknown:
+                self.read |= {memory(each) for each in node.all_input_nodes if each in self.moved}
                 inherited = []
             if node not in sources and self.moved.keys().isdisjoint(inherited):
                 continue
@@ -86,32 +97,36 @@ class _Spread:
             elif isinstance(example(node), Tensor | tuple | list):
                 self.moved[node] = None
 
-    def exposed_memory(self) -> set[Node]:
-        """Where a copy in place of a view, or a view in place of a copy, could be noticed."""
-        leaving = [memory(value) for reader, value in self.sensitive_reads if reader.op == "output"]
+    def noticed_memory(self) -> set[Node]:
+        """Its strides are read, or decide between a view and a copy that can be told apart."""
         reshapes = [
             (node, node.all_input_nodes[0])
             for node in (*self.moved, *self.put_back)
-            if operation(node) in _VIEWS_OR_COPIES
+            if operation(node) in _VIEWS_OR_COPIES or "memory_format" in node.kwargs
         ]
-        return {each for each in leaving if leaving.count(each) > 1} | {
+        return self.read | {
             memory(value)
-            for reader, value in (*reshapes, *self.sensitive_reads)
-            if (shared := {memory(reader), memory(value)} & self.written)
-            and shared & (writes(reader) | written_after(reader))
+            for reader, value in reshapes
+            if is_exposed(reader)
+            or (
+                (shared := {memory(reader), memory(value)} & self.written)
+                and shared & written_after(reader)
+            )
         }
 
 
 def _sets_strides_of(node: Node) -> list[Node]:
     inputs = node.all_input_nodes
-    if operation(node).startswith("new") or node.meta.get("producer") in _LINEAR:
+    if operation(node).startswith("new") or node.meta.get("producer", operation(node)) in _LINEAR:
         return []
     viewed = [each for each in inputs if memory(each) is memory(node)]
     return viewed if viewed and "producer" not in node.meta else inputs
 
 
 def _order_in_memory(value: Tensor) -> list[int]:
-    return sorted(range(value.dim()), key=lambda dim: -hint(value.stride(dim)))
+    return sorted(
+        range(value.dim()), key=lambda dim: (-hint(value.stride(dim)), -hint(value.size(dim)))
+    )
 
 
 def is_in_order(value: Tensor) -> bool:
@@ -119,12 +134,26 @@ def is_in_order(value: Tensor) -> bool:
     return order == sorted(order)
 
 
-def _restore(before: Node, value: Node) -> Node:
-    if is_in_order(example(value)):
-        return insert(before, "contiguous", value, like=value)
-    return insert(before, laid_out_in, value, _order_in_memory(example(value)))
+def has_memory_format(value: Tensor) -> bool:
+    """Whether its dimensions lie as a contiguous or a channels-last tensor's do."""
+    return is_in_order(value) or (value.dim() > 3 and is_in_order(value.movedim(1, -1)))
+
+
+def _restore(node: Node) -> Node:
+    value = example(node)
+    # An image of one pixel or channel is contiguous in both layouts, but hands on the one it has.
+    is_ambiguous = value.dim() > 3 and is_in_order(value.movedim(1, -1))
+    if is_in_order(value) and not is_ambiguous:
+        return insert(node.next, "contiguous", node, like=node)
+    return insert(node.next, laid_out_in, node, _order_in_memory(value), like=node)
 
 
 def laid_out_in(tensor: Tensor, order: list[int]) -> Tensor:
     """Dense, with the dimensions in this order from the outermost."""
-    return tensor.permute(order).contiguous().movedim(list(range(len(order))), order)
+    sizes, strides, stride = tensor.shape, [0] * len(order), 1
+    for dim in reversed(order):
+        strides[dim] = stride
+        stride *= sizes[dim] or 1
+    if tensor.stride() == tuple(strides):
+        return tensor
+    return tensor.new_empty_strided(sizes, strides).copy_(tensor)
