@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch.autograd import profiler
 from torch.compiler import is_compiling
 
@@ -118,13 +119,13 @@ class Chooser(ABC, Generic[T, Results, Saved, Out]):
         choice.announce(self.name)
         _, kernel, backend, implementation = choice
         if backend is None or implementation is None:
-            return self.reference_forward(args, training)
+            return _without_views(self.reference_forward(args, training))
         ours: Results = implementation.forward(backend, args, training)
         if switches.check_finite and not is_finite(ours[0]):
             theirs = self.reference_forward(args, training)
             if is_finite(theirs[0]):
                 retire(backend, self.name, kernel)
-                return theirs
+                return _without_views(theirs)
         return ours
 
     def backward(
@@ -143,3 +144,15 @@ class Chooser(ABC, Generic[T, Results, Saved, Out]):
                 retire(backend, self.name, kernel)
                 return theirs
         return ours
+
+
+def _without_views(results: Results) -> Results:
+    """PyTorch refuses in-place writes to a view that an autograd.Function made."""
+    unview = torch.ops.aten._unsafe_view.default
+    found: Any = tuple(
+        [
+            each if each is None or not each._is_view() else unview(each, each.shape)
+            for each in results
+        ]
+    )
+    return found  # type: ignore[no-any-return]

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from xpufuse.ops.choice import Choice
 from xpufuse.ops.eligibility import is_observed, why_not_plain, why_transformed
-from xpufuse.ops.gradients import Gradients, Tensors, spread
+from xpufuse.ops.gradients import Gradients, Tensors, added, spread
 from xpufuse.ops.operator import Registered
+from xpufuse.ops.saving import with_stand_ins
 
 AnyOperator = Registered[Any, Any, Any, Any]
 
@@ -19,21 +20,25 @@ class Derivative:
         self.operator = operator
         self.backward_op = backward_op
         self.inputs = len(operator.tensor_schema)
+        self.differentiable = operator.outputs + operator.intermediates
         # Backward has no use for a residual that was added last.
         self.no_residual = (None,) * operator.adds_residual
 
     def eager_function(self) -> Any:
-        """An autograd.Function of the tensors, then all the arguments, then the Choice."""
+        """An autograd.Function of the tensors, then all the arguments, then the Choice.
+
+        It returns a tuple of the outputs and the intermediate values.
+        """
         operator = self.operator
 
         def forward(ctx: Any, *inputs: Any) -> Any:
             args, choice = inputs[-2:]
             training = any(ctx.needs_input_grad[: self.inputs])
             results = operator.forward(choice, args, training)
-            self.save(ctx, choice, args, results)
-            if operator.outputs > 1:
-                ctx.set_materialize_grads(False)
-            return operator.outputs_of(results)
+            self.prepare(ctx, choice, args, results)
+            if training:
+                self.save(ctx, args, results)
+            return results[: self.differentiable]
 
         def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
             return *self.backward(ctx, grads), None, None
@@ -41,31 +46,62 @@ class Derivative:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         return type(f"xpufuse::{operator.name}", (torch.autograd.Function,), methods)
 
-    def save(self, ctx: Any, choice: Choice | None, args: Any, results: Tensors) -> None:
+    def prepare(
+        self, ctx: Any, choice: Choice | None, args: Any, results: Tensors, unused: Tensors = ()
+    ) -> None:
         """Without a choice, the registered backward operator makes one when it runs."""
         ctx.choice, ctx.options = choice, args[self.inputs + len(self.no_residual) :]
-        ctx.save_for_backward(*self.operator.to_save(args, results))
+        ctx.set_materialize_grads(False)
+        if self.operator.outputs > 1:
+            constant = [results[at] for at in self.operator.constant_outputs(ctx.needs_input_grad)]
+            unused = (*unused, *[each for each in constant if each is not None])
+        if unused:
+            ctx.mark_non_differentiable(*unused)
 
-    def backward(self, ctx: Any, grads: Tensors, objection: str | None = None) -> Gradients:
+    def save(self, ctx: Any, args: Any, results: Tensors) -> None:
+        operator = self.operator
+        ctx.save_for_backward(
+            *with_stand_ins(operator.to_save(args, results), operator.unread(args))
+        )
+
+    def backward(self, ctx: Any, arrived: Tensors, objection: str | None = None) -> Gradients:
         """A gradient for each tensor, the residual included."""
-        needs = self.operator.needed(ctx.needs_input_grad[: self.inputs], grads)
+        operator = self.operator
+        grads, of_intermediates = arrived[: operator.outputs], arrived[operator.outputs :]
+        needs = operator.needed(ctx.needs_input_grad[: self.inputs], grads)
         given = [each for each in grads if each is not None]
-        found: Gradients = [None] * self.inputs
-        if given and any(needs):
-            found = self._of_inputs(ctx, grads, given, needs, objection)
+        # Only a second derivative sends a gradient to an intermediate value.
+        is_second = any(each is not None for each in of_intermediates)
+        found = operator.passed_on(needs, grads)
+        if found is None:
+            found = [None] * self.inputs
+            if (given or is_second) and any(needs):
+                tensors = ctx.saved_tensors
+                if given:
+                    found = self._of_inputs(ctx, tensors, grads, given, needs, objection)
+                if is_second:
+                    found = added(found, self._second(ctx, tensors, of_intermediates, needs))
         if self.no_residual:
             return [*found, grads[0] if ctx.needs_input_grad[self.inputs] else None]
         return found
 
+    def _second(
+        self, ctx: Any, tensors: Tensors, grads: Tensors, needs: Sequence[bool]
+    ) -> Gradients:
+        args = self.operator.arguments(*tensors[: self.inputs], *self.no_residual, *ctx.options)
+        with torch.autocast(args[0].device.type, enabled=False):
+            return self.operator.through_intermediates(args, grads, needs)
+
     def _of_inputs(
         self,
         ctx: Any,
+        tensors: Tensors,
         grads: Tensors,
         given: Sequence[Tensor],
         needs: Sequence[bool],
         objection: str | None,
     ) -> Gradients:
-        operator, tensors = self.operator, ctx.saved_tensors
+        operator = self.operator
         inputs, saved = tensors[: self.inputs], tensors[self.inputs :]
         if torch.is_grad_enabled():
             objection = "the backward pass is itself differentiated"

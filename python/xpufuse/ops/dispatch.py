@@ -25,6 +25,7 @@ from xpufuse.ops.eligibility import (
 from xpufuse.ops.gradients import Tensors
 from xpufuse.ops.operator import A, Operator, Registered
 from xpufuse.ops.registration import register_backward, register_forward, without_stand_ins
+from xpufuse.ops.saving import with_copied_outputs, with_copies
 
 
 class Router(Generic[T, Out]):
@@ -41,7 +42,7 @@ class Router(Generic[T, Out]):
         self.forward_op = register_forward(operator, derivative)
         # Function.apply's Python half serves only torch.func, whose calls never get this far.
         function: Any = super(torch.autograd.Function, derivative.eager_function())
-        self.apply: Callable[..., Out] = function.apply
+        self._apply: Callable[..., Tensors] = function.apply
 
     def route(
         self,
@@ -65,10 +66,7 @@ class Router(Generic[T, Out]):
         if is_observed() or is_lazy(tensors):
             if tensors[0].device.type not in LOADERS:
                 return self.run_reference(args, "there is no back end for the device")
-            results = self.forward_op(*values, any_requires_grad(tensors[: self.inputs]))
-            if isinstance(results, Tensor):
-                results = (results,)
-            return operator.outputs_of(without_stand_ins(results))
+            return operator.outputs_of(self.run_registered(values))
 
         choice = operator.choose(args)
         if choice.implementation is None:
@@ -80,6 +78,29 @@ class Router(Generic[T, Out]):
             tensors[: len(originals)] = originals
             args = operator.for_originals(args, originals)
         return self.apply(*tensors, args, choice)
+
+    def apply(self, *inputs: Any) -> Out:
+        """Of the tensors that get the gradients, the arguments, and the Choice."""
+        operator, (args, choice) = self.operator, inputs[-2:]
+        if borrowed := operator.borrowed(args):
+            copied = operator.arguments(*with_copies(choice.backend, args, borrowed))
+            inputs = *inputs[:-2], operator.for_copies(args, copied), choice
+        results = self._apply(*inputs)
+        if borrowed := operator.borrowed_outputs(args):
+            results = with_copied_outputs(results, borrowed)
+        return operator.outputs_of(results)
+
+    def run_registered(self, values: list[Any]) -> Tensors:
+        """The outputs and what is saved, from torch.ops.xpufuse."""
+        operator, training = self.operator, any_requires_grad(values[: self.inputs])
+        # A compiler drops copies, and decides for itself what backward keeps.
+        copies = training and not torch.compiler.is_compiling()
+        if copies:
+            args = operator.arguments(*values)
+            values = with_copies(None, values, operator.borrowed(args))
+        found = self.forward_op(*values, training)
+        results = without_stand_ins((found,) if isinstance(found, Tensor) else found)
+        return with_copied_outputs(results, operator.borrowed_outputs(args)) if copies else results
 
     def run_reference(self, args: T, reason: str) -> Out:
         self.operator.announce_declined(reason)

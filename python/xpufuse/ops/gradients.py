@@ -1,6 +1,6 @@
 """Lists of gradients in which some are not needed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,14 +17,18 @@ def spread(needed: Iterable[Tensor], needs: Sequence[bool]) -> Gradients:
 
 
 def pull_back(
-    outputs: Tensors,
-    grads: Tensors,
-    inputs: Sequence[Tensor | None],
-    needs: Sequence[bool],
-    create_graph: bool,
+    function: Callable[..., Any], tensors: Sequence[Any], grads: Tensors, needs: Sequence[bool]
 ) -> Gradients:
-    """By autograd. An input that no output with a gradient depends on gets zeros."""
-    wanted: list[Any] = [each for each, need in zip(inputs, needs, strict=True) if need]
+    """The gradients of the function's tensors, by autograd, which can differentiate them again.
+
+    One that no output with a gradient depends on gets zeros.
+    """
+    if not any(needs):
+        return [None] * len(needs)
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        inputs = [_distinct(each, need) for each, need in zip(tensors, needs, strict=True)]
+        outputs = as_tuple(function(*inputs))
     pairs = [
         (out, grad)
         for out, grad in zip(outputs, grads, strict=True)
@@ -32,12 +36,34 @@ def pull_back(
     ]
     found = torch.autograd.grad(
         [out for out, _ in pairs],
-        wanted,
+        [each for each, need in zip(inputs, needs, strict=True) if need],
         [grad for _, grad in pairs],
         create_graph=create_graph,
         materialize_grads=True,
     )
     return spread(found, needs)
+
+
+def _distinct(tensor: Any, need: bool) -> Any:
+    """A view keeps two arguments apart when one was computed from the other."""
+    if not need:
+        return tensor
+    if tensor.requires_grad:
+        return tensor.view_as(tensor)
+    stand_in = tensor.detach()
+    stand_in.requires_grad = True  # Under vmap, requires_grad_() is refused.
+    return stand_in
+
+
+def as_tuple(values: Any) -> Tensors:
+    return values if isinstance(values, tuple) else (values,)
+
+
+def added(first: Sequence[Tensor | None], second: Sequence[Tensor | None]) -> Gradients:
+    return [
+        other if one is None else one if other is None else one + other
+        for one, other in zip(first, second, strict=True)
+    ]
 
 
 def filled(targets: Iterable[Tensor | None], values: Iterable[Tensor | None]) -> Gradients:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -83,6 +84,17 @@ def rows(tensor: Tensor) -> Tensor:
     if tensor.dim() == 2:
         return tensor
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def can_merge(tensor: Tensor, dims: int) -> bool:
+    """Whether that many leading dimensions can be viewed as one."""
+    return dims < 2 or tensor.is_contiguous() or _can_merge(tensor.shape[:dims], tensor.stride())
+
+
+@memoized
+def _can_merge(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    long = [dim for dim in range(len(shape)) if shape[dim] != 1]
+    return all(strides[outer] == strides[inner] * shape[inner] for outer, inner in pairwise(long))
 
 
 def as_if_dense(tensor: Tensor, channels_last: bool) -> Tensor:

@@ -47,9 +47,7 @@ class MultiOperator(Registered[T, Tensors, Tensors, Tensors]):
             torch.no_grad(),
             torch._C._DisableAutocast(),
         ):
-            leaves = [
-                None if each is None else each.detach().requires_grad_(need)
-                for each, need in zip(args[:count], needs, strict=True)
-            ]
+            leaves = [None if each is None else each.detach() for each in args[:count]]
+            saved = tuple([None if each is None else each.detach() for each in saved])
             found = self.differentiate(self.arguments(*leaves, *args[count:]), saved, grads, needs)
             return filled(self.empty_gradients(None, args, needs), found)

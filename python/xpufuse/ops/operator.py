@@ -1,7 +1,7 @@
 """An operator: its meaning, and the form of its arguments and results."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xpufuse.backends import Backend
 from xpufuse.ops.choice import Choice, Chooser, Fields, Out, Results, Saved, T, Way
-from xpufuse.ops.gradients import Gradients, Tensors, pull_back
+from xpufuse.ops.gradients import Gradients, Tensors, added, as_tuple, pull_back
 
 
 class Arguments(Fields, Protocol):
@@ -50,6 +50,9 @@ class Registered(Chooser[T, Results, Saved, Out]):
     # How many of forward's results are outputs, and how many follow them for backward.
     outputs = 1
     saved = 1
+    # How many of the latter are intermediate values of the reference, such as a product before its
+    # activation. Autograd knows them as outputs, so second derivatives need not make them again.
+    intermediates = 0
 
     @abstractmethod
     def reference(self, args: T) -> Out:
@@ -68,6 +71,26 @@ class Registered(Chooser[T, Results, Saved, Out]):
     def to_save(self, args: T, results: Results) -> Tensors:
         """What backward finds as the arguments' tensors, and then as `saved`."""
 
+    def unread(self, args: T) -> Collection[int]:
+        """The positions of the tensors whose values no wanted gradient depends on."""
+        return ()
+
+    def borrowed(self, args: T) -> Collection[int]:
+        """The positions of the tensors that backward reads, though PyTorch's would not."""
+        return ()
+
+    def borrowed_outputs(self, args: T) -> Collection[int]:
+        """The same among the outputs."""
+        return ()
+
+    def for_copies(self, args: T, copied: T) -> T:
+        """The arguments of an eager call, of which `copied` has the borrowed ones replaced."""
+        return copied
+
+    def constant_outputs(self, needs: Sequence[bool]) -> Collection[int]:
+        """The positions of the outputs that depend on no tensor whose gradient is wanted."""
+        return ()
+
     @abstractmethod
     def gathered(self, tensors: Sequence[Tensor | None]) -> Any:
         """The outputs, their gradients or the saved tensors, as the other methods take them."""
@@ -80,6 +103,10 @@ class Registered(Chooser[T, Results, Saved, Out]):
         """Which of the wanted gradients exist, given those that the outputs received."""
         return needs
 
+    def passed_on(self, needs: Sequence[bool], grads: Tensors) -> Gradients | None:
+        """The gradients, if they follow from the outputs' with nothing that was saved."""
+        return None
+
     def eager_backward(
         self, choice: Choice, args: T, saved: Saved, grad: Out, needs: Sequence[bool]
     ) -> Gradients:
@@ -90,12 +117,52 @@ class Registered(Chooser[T, Results, Saved, Out]):
         self, args: T, saved: Saved, grad: Out, needs: Sequence[bool], /
     ) -> Gradients:
         """The reference's gradients, which autograd can differentiate again."""
-        count, create_graph = len(self.tensor_schema), torch.is_grad_enabled()
-        with torch.enable_grad():
-            # Views keep the arguments distinct when one of them was computed from another.
-            inputs = [None if each is None else each.view_as(each) for each in args[:count]]
-            out = self.reference(self.arguments(*inputs, *args[count:]))
-        return pull_back(_as_tuple(out), _as_tuple(grad), inputs, needs, create_graph)
+        grads, middle = as_tuple(grad), as_tuple(saved)[: self.intermediates]
+        if not middle or middle[0] is None:
+            return self._pull_back(self.reference, args, grads, needs)
+
+        count = len(needs)
+
+        def last_part(*tensors: Tensor) -> Out:
+            given = self.arguments(*tensors[:count], *args[count:])
+            return self.from_intermediates(given, *tensors[count:])
+
+        found = pull_back(
+            last_part,
+            (*args[:count], *middle),
+            grads,
+            (*self.needed_last(needs), *[True] * len(middle)),
+        )
+        return added(found[:count], self.through_intermediates(args, (*found[count:],), needs))
+
+    def to_intermediates(self, args: T) -> Tensors:
+        """The first part of the reference."""
+        raise NotImplementedError
+
+    def from_intermediates(self, args: T, *intermediates: Tensor) -> Out:
+        """The rest of it."""
+        raise NotImplementedError
+
+    def needed_last(self, needs: Sequence[bool]) -> Sequence[bool]:
+        """Which of the wanted gradients are those of tensors that from_intermediates() reads."""
+        return [False] * len(needs)
+
+    def through_intermediates(self, args: T, grads: Tensors, needs: Sequence[bool]) -> Gradients:
+        first = [
+            need and not last for need, last in zip(needs, self.needed_last(needs), strict=True)
+        ]
+        return self._pull_back(self.to_intermediates, args, grads, first)
+
+    def _pull_back(
+        self, part: Callable[[T], Any], args: T, grads: Tensors, needs: Sequence[bool]
+    ) -> Gradients:
+        count = len(needs)
+        return pull_back(
+            lambda *tensors: part(self.arguments(*tensors, *args[count:])),
+            args[:count],
+            grads,
+            needs,
+        )
 
 
 class Operator(Registered[A, OutAndSaved, Tensor | None, Tensor]):
@@ -119,7 +186,3 @@ class Operator(Registered[A, OutAndSaved, Tensor | None, Tensor]):
 
     def out_dtype(self, args: A) -> torch.dtype:
         return args.x.dtype
-
-
-def _as_tuple(values: Any) -> Tensors:
-    return values if isinstance(values, tuple) else (values,)

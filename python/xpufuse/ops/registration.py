@@ -41,12 +41,20 @@ def register_forward(operator: AnyOperator, derivative: Derivative) -> Any:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any, **_: Any) -> None:
         results = (output,) if isinstance(output, Tensor) else output
         ctx.objection = None if inputs[-1] else "the forward pass was traced without gradients"
-        ctx.mark_non_differentiable(*results[operator.outputs :])
-        ctx.set_materialize_grads(False)
-        derivative.save(ctx, None, operator.arguments(*inputs[:-1]), without_stand_ins(results))
+        args, present = operator.arguments(*inputs[:-1]), without_stand_ins(results)
+        unused = [
+            each
+            for at, each in enumerate(results)
+            if at >= derivative.differentiable or present[at] is None
+        ]
+        derivative.prepare(ctx, None, args, present, (*unused,))
+        if ctx.objection:  # Backward will start again from the arguments.
+            ctx.save_for_backward(*operator.to_save(args, present))
+        else:
+            derivative.save(ctx, args, present)
 
     def differentiate(ctx: Any, *grads: Tensor | None) -> Tensors:
-        found = derivative.backward(ctx, grads[: operator.outputs], ctx.objection)
+        found = derivative.backward(ctx, grads[: derivative.differentiable], ctx.objection)
         return *found, *[None] * (len(ctx.options) + 1)
 
     parameters = (

@@ -12,6 +12,7 @@ from xpufuse.ops.chains.frame import Frame
 from xpufuse.ops.chains.steps import COMPARISONS, MOST_STEPS, Step, Steps, apply_steps
 from xpufuse.ops.gradients import Gradients
 from xpufuse.ops.layout import dense, empty_like
+from xpufuse.ops.saving import wants_gradient
 
 # One for each step: its tensor or its dropout mask, if it has one.
 Operands = Sequence[Tensor | None]
@@ -24,6 +25,8 @@ LARGEST_EXPONENT = 8
 _PASSES_GRADIENT = {"add", "sub"}
 _ADDITIVE = {*_PASSES_GRADIENT, "rsub"}
 _LINEAR = {*_ADDITIVE, "mul", "div", "round", "dropout"}
+# PyTorch's derivative of these reads their output, or nothing, and so does not keep their input.
+_FORGET_INPUT = {*_LINEAR, "relu", "sigmoid", "tanh", "exp", "sqrt"}
 _WITH_NUMBER = {"max": "clamp_min", "min": "clamp_max"}
 # On a GPU, autocast runs these in fp32.
 _WIDENED = {"exp", "log", "pow", "square", "rdiv"}
@@ -74,13 +77,29 @@ class Chain:
             for link, operand in zip(self.links, operands, strict=True)
         ]
 
-    def kept(self, operands: Operands) -> Operands:
-        """Without those that backward does not read."""
+    def kept(self, operands: Operands, trains_value: bool) -> tuple[list[Tensor | None], list[int]]:
+        """Without those that backward does not read, and the positions of the borrowed ones.
+
+        `trains_value` is whether the first value needs a gradient.
+        """
         recomputed = self.last_reader if self.saves_value else 0
-        return [
-            None if link.name in _ADDITIVE and index >= recomputed else operand
-            for index, (link, operand) in enumerate(zip(self.links, operands, strict=True))
-        ]
+        kept, borrowed = [*operands], []
+        for index, (link, operand) in enumerate(zip(self.links, operands, strict=True)):
+            if link.name in _ADDITIVE and index >= recomputed:
+                kept[index] = None
+            elif link.operand_shape is not None and not _keeps_operand(link, operand, trains_value):
+                borrowed.append(index)
+            trains_value = trains_value or wants_gradient(operand)
+        return kept, borrowed
+
+    def borrows_value(self, x: Tensor, operand: Tensor | None) -> bool:
+        """Whether backward reads x and PyTorch's would not. `operand` is the first step's."""
+        first = self.links[0]
+        if first.name in ("mul", "div"):
+            return self.saves_value and not wants_gradient(operand)
+        # PyTorch takes the reciprocal of a number's divisor, and keeps that.
+        forgets = first.name in _FORGET_INPUT or (first.name == "rdiv" and operand is None)
+        return self.saves_value and (forgets or not wants_gradient(x, operand))
 
     def steps(self, operands: Operands) -> list[Step]:
         """The chain for PyTorch to run, with the masks that were drawn."""
@@ -161,6 +180,13 @@ class Chain:
                 (view(grad_z) if changing else None,),
             )
         return grad_z, grads
+
+
+def _keeps_operand(link: Link, operand: Tensor | None, trains_value: bool) -> bool:
+    """Whether PyTorch's own operator does."""
+    if link.name in ("mul", "rdiv"):
+        return trains_value
+    return link.name not in _ADDITIVE and (trains_value or wants_gradient(operand))
 
 
 def fit(frame: Frame, steps: Steps, x: Tensor) -> tuple[Chain | None, Operands]:

@@ -4,7 +4,6 @@ These run in eager calls only. A compiler is shown the steps as PyTorch's own op
 can fuse with their neighbours as well.
 """
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,9 +15,10 @@ from xpufuse.ops.chains.chain import Operands
 from xpufuse.ops.chains.steps import MOST_STEPS, apply_steps
 from xpufuse.ops.choice import Choice
 from xpufuse.ops.eligibility import any_requires_grad, is_observed, why_not_plain, why_transformed
-from xpufuse.ops.gradients import Gradients, Tensors, pull_back
+from xpufuse.ops.gradients import Gradients, Tensors, added, pull_back
 from xpufuse.ops.layout import dense
-from xpufuse.ops.operator import Implemented
+from xpufuse.ops.operator import Implemented, Registered
+from xpufuse.ops.saving import wants_gradient, with_copies, with_stand_ins
 
 
 class ChainArgs(NamedTuple):
@@ -43,36 +43,44 @@ def why_not_worth_it(backend: Backend, x: Tensor, elements: int, passes_saved: i
 class Chained(Implemented[ChainArgs]):
     """Its gradients are those of the head's tensors, and then one for each step."""
 
-    # How many tensors the head starts with, and whether backward reads them.
+    # How many tensors the head starts with.
     head_tensors: int
-    keeps_head: bool
+    # The operator that makes the first value. Without one, that value is the head's only tensor.
+    producer: Registered[Any, Any, Any, Any] | None = None
 
     def __init__(self) -> None:
         methods = {"forward": staticmethod(self._record), "backward": staticmethod(self._replay)}
         function = type(f"xpufuse::{self.name}", (torch.autograd.Function,), methods)
         self._apply: Any = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
-    @abstractmethod
-    def make_head(self, tensors: Sequence[Tensor | None], options: Sequence[Any]) -> Any: ...
+    def run(
+        self, choice: Choice, args: ChainArgs, originals: Tensors = (), owns_x: bool = False
+    ) -> Tensor:
+        """`originals` get the gradients in place of the head's tensors.
 
-    @abstractmethod
-    def first_value(self, head: Any) -> Tensor:
-        """In PyTorch's terms."""
-
-    def run(self, choice: Choice, args: ChainArgs, originals: Tensors = ()) -> Tensor:
-        """`originals` get the gradients in place of the head's tensors."""
-        args = args._replace(operands=args.chain.with_masks(args.operands))
-        tensors = (*(originals or args.head[: self.head_tensors]), *args.operands)
-        if args.chain.compares:
+        `owns_x` says that x is the result of an earlier kernel, which no caller has seen.
+        """
+        chain, head = args.chain, args.head
+        args = args._replace(operands=chain.with_masks(args.operands))
+        tensors = (*(originals or head[: self.head_tensors]), *args.operands)
+        if chain.compares:
             with torch.no_grad():
                 return self.infer(choice, args)
         if not any_requires_grad(tensors):
             return self.infer(choice, args)
-        out: Tensor = self._apply(*tensors, args, choice)
+
+        if self.producer and (borrowed := self.producer.borrowed(head)):
+            head = self.producer.arguments(*with_copies(choice.backend, head, borrowed))
+        elif not (self.producer or owns_x) and chain.borrows_value(args.x, args.operands[0]):
+            head = with_copies(choice.backend, head, (0,))
+        kept, borrowed = chain.kept(args.operands, wants_gradient(*head[: self.head_tensors]))
+        kept = with_copies(choice.backend, kept, borrowed)
+        out: Tensor = self._apply(*tensors, args._replace(x=head[0], head=head), kept, choice)[0]
         return out
 
     def reference_forward(self, args: ChainArgs, training: bool) -> tuple[Tensor, Tensor | None]:
-        z = self.first_value(args.head)
+        z = self.producer.to_intermediates(args.head)[0] if self.producer else args.x
+        assert z is not None
         out = dense(apply_steps(z, args.chain.steps(args.operands)), args.chain.frame.channels_last)
         return out, z if training else None
 
@@ -80,41 +88,57 @@ class Chained(Implemented[ChainArgs]):
         self, args: ChainArgs, saved: Tensor | None, grad: Tensor, needs: Sequence[bool]
     ) -> Gradients:
         chain, count = args.chain, self.head_tensors
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
-            head = args.head[:count] if self.keeps_head else [saved if chain.saves_value else None]
-            shapes = [None if self.keeps_head else grad.shape] * count
-            shapes += [link.operand_shape for link in chain.links]
-            tensors = [
-                _differentiable(tensor, shape, grad)
-                for tensor, shape in zip((*head, *args.operands), shapes, strict=True)
-            ]
-            steps = chain.steps(tensors[count:])
-            if chain.saves_output:
-                steps, grad = steps[:-1], torch.ops.aten.threshold_backward(grad, saved, 0)
-            z = self.first_value(self.make_head(tensors[:count], args.head[count:]))
-            out = apply_steps(z, steps)
-        return pull_back((out,), (grad,), tensors, needs, create_graph)
+        # No derivative depends on a tensor that was not saved, so zeros stand in for it.
+        shapes = grad.shape, *[link.operand_shape for link in chain.links]
+        tensors = [
+            grad.new_zeros(shape) if tensor is None and shape is not None else tensor
+            for tensor, shape in zip(
+                (saved if chain.saves_value else None, *args.operands), shapes, strict=True
+            )
+        ]
+        if chain.saves_output:
+            grad = torch.ops.aten.threshold_backward(grad, saved, 0)
 
-    def _record(self, ctx: Any, *inputs: Any) -> Tensor:
-        args, choice = inputs[-2:]
-        chain, count = args.chain, self.head_tensors
-        out, saved = self.forward(choice, args, chain.saves_value)
+        def steps(z: Tensor, *operands: Tensor | None) -> Tensor:
+            return apply_steps(z, chain.steps(operands)[: -1 if chain.saves_output else None])
+
+        with torch.autocast(grad.device.type, enabled=False):
+            grad_z, *grads = pull_back(
+                steps, tensors, (grad,), (any(needs[:count]), *needs[count:])
+            )
+        return [*self._of_head(args.head, grad_z, needs[:count]), *grads]
+
+    def _of_head(self, head: Any, grad_z: Tensor | None, needs: Sequence[bool]) -> Gradients:
+        if self.producer is None:
+            return [grad_z]
+        with torch.autocast(head[0].device.type, enabled=False):
+            return self.producer.through_intermediates(head, (grad_z,), needs)
+
+    def _record(self, ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+        """Returns the producer's value too, for second derivatives to pass through."""
+        args, operands, choice = inputs[-3:]
+        chain, count, producer = args.chain, self.head_tensors, self.producer
+        out, z = self.forward(choice, args, chain.saves_value)
         ctx.choice, ctx.chain, ctx.options = choice, chain, args.head[count:]
-        head = args.head[:count] if self.keeps_head else ()
-        ctx.save_for_backward(
-            out if chain.saves_output else saved, *chain.kept(args.operands), *head
-        )
-        return out
+        ctx.set_materialize_grads(False)
+        head = with_stand_ins(args.head[:count], producer.unread(args.head)) if producer else ()
+        ctx.save_for_backward(out if chain.saves_output else z, *operands, *head)
+        return out, z if producer else None
 
-    def _replay(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        length, needs = len(ctx.chain.links), ctx.needs_input_grad[:-2]
+    def _replay(self, ctx: Any, grad: Tensor | None, grad_z: Tensor | None) -> Tensors:
+        length, count, needs = len(ctx.chain.links), self.head_tensors, ctx.needs_input_grad[:-3]
         saved, *tensors = ctx.saved_tensors
-        head = self.make_head(tensors[length:] or [grad], ctx.options)
-        args = ChainArgs(grad, head, length, ctx.chain, tensors[:length])
-        objection = _why_not_kernels(grad)
-        choice = self.decline_all(objection) if objection else ctx.choice
-        return *self.backward(choice, args, saved, grad, needs), None, None
+        producer = self.producer
+        head = producer.arguments(*tensors[length:], *ctx.options) if producer else ()
+        found: Gradients = [None] * len(needs)
+        if grad is not None:
+            args = ChainArgs(grad, head, length, ctx.chain, tensors[:length])
+            objection = _why_not_kernels(grad)
+            choice = self.decline_all(objection) if objection else ctx.choice
+            found = self.backward(choice, args, saved, grad, needs)
+        if grad_z is not None:
+            found[:count] = added(found[:count], self._of_head(head, grad_z, needs[:count]))
+        return *found, None, None, None
 
 
 def _why_not_kernels(grad: Tensor) -> str | None:
@@ -128,13 +152,3 @@ def _why_not_kernels(grad: Tensor) -> str | None:
     ):
         return "the gradient is not plain"
     return objection
-
-
-def _differentiable(
-    tensor: Tensor | None, shape: Sequence[int] | None, like: Tensor
-) -> Tensor | None:
-    """No derivative depends on a tensor that was not saved, so zeros stand in for it."""
-    if tensor is None:
-        return None if shape is None else like.new_zeros(shape).requires_grad_()
-    # Views keep the arguments distinct when one of them was computed from another.
-    return tensor.view_as(tensor)

@@ -1,7 +1,6 @@
 """A chain of steps on its own, or after an operator whose kernel does not take it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +21,7 @@ from xpufuse.ops.operator import Implementation
 
 def pointwise(x: Tensor, steps: Steps) -> Tensor:
     """x after each step in turn, as in pointwise(x, [("mul", gate), ("add", 1), ("relu",)])."""
-    return finish("pointwise", x, checked_steps("pointwise", steps))
+    return finish("pointwise", x, checked_steps("pointwise", steps), owns_value=False)
 
 
 def followed_by(
@@ -38,8 +37,11 @@ def followed_by(
     return finish(operator, produce(activation=activation, residual=residual), then)
 
 
-def finish(operator: str, value: Tensor, steps: Steps) -> Tensor:
-    """Runs checked steps in as few kernels as take them, and those that none takes in PyTorch."""
+def finish(operator: str, value: Tensor, steps: Steps, owns_value: bool = True) -> Tensor:
+    """Runs checked steps in as few kernels as take them, and those that none takes in PyTorch.
+
+    `owns_value` says that it is an operator's result, which no caller has seen.
+    """
     while steps:
         key = memo.problem_key(value, None, "pointwise", len(steps))
         if (key and key in memo.declined) or torch.compiler.is_compiling():
@@ -51,12 +53,14 @@ def finish(operator: str, value: Tensor, steps: Steps) -> Tensor:
         if choice.implementation is None:
             POINTWISE.give_up(choice, key)
             break
-        value, taken = _start(operator, value, steps, choice)
-        steps = steps[taken:]
+        value, taken = _start(operator, value, steps, choice, owns_value)
+        steps, owns_value = steps[taken:], True
     return apply_steps(value, steps, operator)
 
 
-def _start(operator: str, x: Tensor, steps: Steps, choice: Choice) -> tuple[Tensor, int]:
+def _start(
+    operator: str, x: Tensor, steps: Steps, choice: Choice, owns_x: bool
+) -> tuple[Tensor, int]:
     """The value after some of the steps, and how many. `choice` was made for all of them."""
     frame = frame_for(x, steps[:MOST_STEPS]) if x.numel() else None
     chain, operands = fit(frame, steps, x) if frame else (None, ())
@@ -71,7 +75,7 @@ def _start(operator: str, x: Tensor, steps: Steps, choice: Choice) -> tuple[Tens
     if choice.implementation is None:
         choice.announce(POINTWISE.name)
         return apply_steps(x, steps[: args.length], operator), args.length
-    return POINTWISE.run(choice, args), args.length
+    return POINTWISE.run(choice, args, (), owns_x), args.length
 
 
 class Fused(Implementation[ChainArgs]):
@@ -111,13 +115,6 @@ class Pointwise(Chained):
     name = "pointwise"
     implementations = (Fused(),)
     head_tensors = 1
-    keeps_head = False
-
-    def make_head(self, tensors: Sequence[Tensor | None], options: Sequence[Any]) -> Any:
-        return tuple(tensors)
-
-    def first_value(self, head: tuple[Tensor]) -> Tensor:
-        return head[0]
 
 
 POINTWISE = Pointwise()

@@ -1,6 +1,6 @@
 """-log softmax(input)[target]"""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from xpufuse.backends import Backend
 from xpufuse.backends.base import Plan
 from xpufuse.ops import memo
 from xpufuse.ops.arguments import autocast_dtype
+from xpufuse.ops.choice import Choice
 from xpufuse.ops.dispatch import Router
 from xpufuse.ops.eligibility import KERNEL_DTYPES, why_not_plain
 from xpufuse.ops.gradients import Gradients, Tensors, filled
@@ -23,6 +24,9 @@ from xpufuse.ops.losses.labels import (
     refusing_bad_labels,
 )
 from xpufuse.ops.multi import MultiImplementation, MultiOperator
+from xpufuse.switches import switches
+
+LOSS_OPTIONS = ("int ignore_index", "str reduction", "float label_smoothing", "ScalarType dtype")
 
 
 def cross_entropy(
@@ -83,6 +87,9 @@ class CrossEntropyArgs(NamedTuple):
     reduction: str
     label_smoothing: float
     dtype: torch.dtype
+    # Whether x is a copy that only backward has, and whether its gradient then takes its place.
+    owns_x: bool = False
+    spends_x: bool = False
 
 
 class Fused(MultiImplementation[CrossEntropyArgs]):
@@ -116,7 +123,8 @@ class Fused(MultiImplementation[CrossEntropyArgs]):
         grads: Tensors,
         needs: Sequence[bool],
     ) -> Gradients:
-        grad_x = empty_like(backend, args.x)
+        x = args.x
+        grad_x = x.detach() if args.spends_x and x.is_contiguous() else empty_like(backend, x)
         backend.kernels.cross_entropy_backward(
             backend.stream(grad_x),
             rows(dense_rows(args.x)),
@@ -133,18 +141,38 @@ def by_row(loss: Tensor | None, reduction: str) -> Tensor | None:
     return loss.contiguous().view(-1) if loss is not None and reduction == "none" else loss
 
 
+def borrows_labels(target: Tensor) -> bool:
+    """PyTorch keeps a copy of those that it cannot view as a vector."""
+    return target.dim() > 1 and not target.is_contiguous()
+
+
 class CrossEntropy(MultiOperator[CrossEntropyArgs]):
     name = "cross_entropy"
     arguments = CrossEntropyArgs
     tensor_schema = ("Tensor x", "Tensor target")
-    option_schema = (
-        "int ignore_index",
-        "str reduction",
-        "float label_smoothing",
-        "ScalarType dtype",
-    )
+    option_schema = (*LOSS_OPTIONS, "bool owns_x", "bool spends_x")
     any_dtype = ("target",)
     implementations = (Fused(),)
+
+    def borrowed(self, args: CrossEntropyArgs) -> Collection[int]:
+        """PyTorch keeps the log-probabilities, and never the logits."""
+        return (0, 1) if borrows_labels(args.target) else (0,)
+
+    def for_copies(self, args: CrossEntropyArgs, copied: CrossEntropyArgs) -> CrossEntropyArgs:
+        return copied._replace(owns_x=copied.x is not args.x)
+
+    def eager_backward(
+        self,
+        choice: Choice,
+        args: CrossEntropyArgs,
+        saved: Tensors,
+        grad: Tensors,
+        needs: Sequence[bool],
+    ) -> Gradients:
+        retained = torch._C._autograd._get_current_graph_task_keep_graph()
+        if args.owns_x and not (retained or switches.check_finite):
+            args = args._replace(spends_x=True)
+        return self.backward(choice, args, saved, grad, needs)
 
     def reference(self, args: CrossEntropyArgs) -> tuple[Tensor]:
         loss = F.cross_entropy(

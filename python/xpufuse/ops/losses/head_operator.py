@@ -4,7 +4,7 @@ A mean or a sum makes its gradients in the forward pass, from the same logits, a
 scales them. Losses that are not reduced must wait for their gradient, and make the logits again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +15,14 @@ from xpufuse.backends import Backend
 from xpufuse.backends.base import Plan
 from xpufuse.ops.choice import Choice
 from xpufuse.ops.gradients import Gradients, Tensors, filled
-from xpufuse.ops.layout import dense_or_none, empty_like, rows
-from xpufuse.ops.losses.cross_entropy import CROSS_ENTROPY, CrossEntropyArgs, by_row
+from xpufuse.ops.layout import can_merge, dense_or_none, empty_like, rows
+from xpufuse.ops.losses.cross_entropy import (
+    CROSS_ENTROPY,
+    LOSS_OPTIONS,
+    CrossEntropyArgs,
+    borrows_labels,
+    by_row,
+)
 from xpufuse.ops.losses.head_sweeps import Head, HeadGradients, OurSweep, Sweep, VendorSweep
 from xpufuse.ops.losses.labels import labels_of, refusing_bad_labels
 from xpufuse.ops.multi import MultiImplementation, MultiOperator
@@ -117,7 +123,7 @@ class HeadLoss(MultiOperator[HeadArgs]):
     arguments = HeadArgs
     tensor_schema = ("Tensor x", "Tensor weight", "Tensor? bias", "Tensor target")
     option_schema = (
-        *CROSS_ENTROPY.option_schema,
+        *LOSS_OPTIONS,
         "int chunk_rows",
         "bool[] wanted",
         "bool[] float32_grads",
@@ -126,6 +132,15 @@ class HeadLoss(MultiOperator[HeadArgs]):
     any_dtype = ("target",)
     saved = 4
     implementations = (Chunked(OurSweep()), Chunked(VendorSweep()))
+
+    def borrowed(self, args: HeadArgs) -> Collection[int]:
+        """Making the logits again takes all of the layer, where PyTorch would have kept them."""
+        x, positions = args.x, [2]
+        if not (args.weight.requires_grad and can_merge(x, x.dim() - 1)):
+            positions += [0]
+        if not x.requires_grad:
+            positions += [1]
+        return [*positions, 3] if borrows_labels(args.target) else positions
 
     def for_originals(self, args: HeadArgs, originals: Tensors) -> HeadArgs:
         wide = [each is not None and each.dtype == torch.float32 for each in originals]

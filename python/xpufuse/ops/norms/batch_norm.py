@@ -150,9 +150,10 @@ def _call_and_update(
 
     # A kernel whose result may yet be rejected must leave the running statistics alone.
     if is_observed() or switches.check_finite or is_lazy(everything) or not running.is_dense():
-        out, stats = _call.forward_op(*args[:], any_requires_grad(tensors[:-1]))
+        out, stats = _call.run_registered([*args])
+        assert out is not None and stats is not None
         running.move_towards(stats, x.numel() // x.shape[1])
-        return out  # type: ignore[no-any-return]
+        return out
 
     choice = BATCH_NORM.choose(args)
     if choice.implementation is None:

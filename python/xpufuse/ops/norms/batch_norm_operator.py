@@ -1,6 +1,6 @@
 """activation(batch_norm(x) · weight + bias + skip) + residual"""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,14 +10,17 @@ from torch import Tensor
 from xpufuse.backends import Backend
 from xpufuse.backends.base import Plan
 from xpufuse.ops.activations import ACTIVATIONS, activate
-from xpufuse.ops.gradients import Gradients, filled
+from xpufuse.ops.gradients import Gradients, Tensors, filled
 from xpufuse.ops.layout import as_if_dense, dense, dense_or_none, empty_like
-from xpufuse.ops.norms.aten import aten_weight
+from xpufuse.ops.norms.aten import aten_weight, copied_by_aten
 from xpufuse.ops.norms.group_norm_operator import STATS
-from xpufuse.ops.operator import Implementation, Operator
+from xpufuse.ops.operator import Implementation, Operator, OutAndSaved
+from xpufuse.ops.saving import wants_gradient
 
 
 class BatchNormArgs(NamedTuple):
+    """In backward, `skip` is the output, which tells what ReLU let through."""
+
     x: Tensor
     weight: Tensor | None
     bias: Tensor | None
@@ -29,6 +32,9 @@ class BatchNormArgs(NamedTuple):
     eps: float
     channels_last: bool
     activation: str
+
+    def before_skip(self) -> "BatchNormArgs":
+        return self._replace(skip=None, activation="none")
 
     def fields(self, stats: Tensor | None) -> tuple[object, ...]:
         """The fields of the C++ BatchNorm."""
@@ -89,12 +95,19 @@ class Fused(Implementation[BatchNormArgs]):
         grad: Tensor,
         needs: Sequence[bool],
     ) -> Gradients:
-        # The skip's gradient is also what the kernel's first pass leaves for its second.
-        grads = BATCH_NORM.empty_gradients(backend, args, (*needs[:3], args.skip is not None))
-        backend.kernels.batch_norm_backward(
-            backend.stream(grad), args.fields(saved), dense(grad, args.channels_last), grads[:4]
-        )
-        return [each if need else None for each, need in zip(grads, needs, strict=True)]
+        grad, grad_skip = dense(grad, args.channels_last), None
+        if args.skip is not None:
+            grad_skip = empty_like(backend, grad, args.channels_last)
+            fields = grad, "relu", dense(args.skip, args.channels_last), None, ()
+            backend.kernels.epilogue_backward(backend.stream(grad), fields, (grad_skip,))
+            grad, args = grad_skip, args.before_skip()
+        grads = BATCH_NORM.empty_gradients(backend, args, (*needs[:3], False))
+        if any(needs[:3]):
+            backend.kernels.batch_norm_backward(
+                backend.stream(grad), args.fields(saved), grad, grads[:4]
+            )
+        grads[3] = grad_skip if needs[3] else None
+        return grads
 
 
 class BatchNorm(Operator[BatchNormArgs]):
@@ -128,8 +141,8 @@ class BatchNorm(Operator[BatchNormArgs]):
     def reference_backward(
         self, args: BatchNormArgs, saved: Tensor | None, grad: Tensor, needs: Sequence[bool]
     ) -> Gradients:
-        z, mean, rstd = _aten_forward(args)
-        x = dense(args.x, args.channels_last)
+        z, mean, rstd = _aten_forward(args._replace(skip=None))
+        x, z = dense(args.x, args.channels_last), z if args.skip is None else args.skip
         grad_z = dense(ACTIVATIONS[args.activation].backward(grad, z), args.channels_last)
         weight = torch.ones_like(mean) if args.weight is None else args.weight.contiguous()
         given = dense_or_none(args.mean), dense_or_none(args.variance)
@@ -137,6 +150,33 @@ class BatchNorm(Operator[BatchNormArgs]):
             grad_z, x, weight, *given, mean, rstd, args.mean is None, args.eps, needs[:3]
         )
         return filled(self.empty_gradients(None, args, needs), (*grads, grad_z, None, None))
+
+    def to_save(self, args: BatchNormArgs, results: OutAndSaved) -> Tensors:
+        out, stats = results
+        return *args[:3], None if args.skip is None else out, args.mean, args.variance, stats
+
+    def unread(self, args: BatchNormArgs) -> Collection[int]:
+        if not wants_gradient(*args[:3]):
+            return 0, 1, 2, 4, 5
+        return () if _reads_bias(args) else (2,)
+
+    def borrowed(self, args: BatchNormArgs) -> Collection[int]:
+        if not wants_gradient(*args[:3]):
+            return ()
+        positions = copied_by_aten(args.x, args.weight, args.channels_last)
+        return (*positions, 2) if _reads_bias(args) else positions
+
+    def differentiate(
+        self, args: BatchNormArgs, saved: Tensor | None, grad: Tensor, needs: Sequence[bool], /
+    ) -> Gradients:
+        if args.skip is None:
+            return super().differentiate(args, saved, grad, needs)
+        grad = ACTIVATIONS["relu"].backward(grad, args.skip.detach())
+        found = super().differentiate(
+            args.before_skip(), saved, grad, (*needs[:3], False, *needs[4:])
+        )
+        found[3] = grad if needs[3] else None
+        return found
 
     def empty_results(
         self, backend: Backend | None, args: BatchNormArgs, training: bool
@@ -157,6 +197,11 @@ class BatchNorm(Operator[BatchNormArgs]):
             None,
             None,
         ]
+
+
+def _reads_bias(args: BatchNormArgs) -> bool:
+    """Backward makes the value before the activation again."""
+    return args.activation != "none" and args.skip is None
 
 
 def _aten_forward(args: BatchNormArgs) -> tuple[Tensor, Tensor, Tensor]:

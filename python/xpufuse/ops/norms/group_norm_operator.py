@@ -1,7 +1,7 @@
 """The operator behind group_norm. Backward keeps x and each group's statistics."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,8 +18,9 @@ from xpufuse.ops.layout import (
     dense_or_none,
     empty_like,
 )
-from xpufuse.ops.norms.aten import aten_weight
+from xpufuse.ops.norms.aten import aten_weight, copied_by_aten, is_narrow
 from xpufuse.ops.operator import Implementation, Operator
+from xpufuse.ops.saving import wants_gradient
 
 # For each group: the mean as a sum of two floats, 1 / sqrt(variance + eps), the variance.
 STATS = 4
@@ -112,6 +113,20 @@ class GroupNorm(Operator[GroupNormArgs]):
 
     def out_dtype(self, args: GroupNormArgs) -> torch.dtype:
         return args.out_dtype or args.x.dtype
+
+    def unread(self, args: GroupNormArgs) -> Collection[int]:
+        return (2, 3) if args.activation == "none" else ()
+
+    def borrowed(self, args: GroupNormArgs) -> Collection[int]:
+        """Backward makes the value before the activation again, from all four tensors."""
+        x, weight = args.x, args.weight
+        positions = {0, 1}
+        if wants_gradient(x, weight, args.bias):
+            # Only on a CPU does ATen take channels-last images as they are.
+            positions = {*copied_by_aten(x, weight, args.channels_last and x.is_cpu)}
+        if args.out_dtype is not None:
+            positions |= {at for at, each in enumerate((x, weight)) if is_narrow(each)}
+        return positions if args.activation == "none" else (*positions, 2, 3)
 
     def reference(self, args: GroupNormArgs) -> Tensor:
         wide = args.widened()

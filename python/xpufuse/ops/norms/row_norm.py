@@ -11,6 +11,7 @@ from xpufuse.ops import arguments, memo
 from xpufuse.ops.dispatch import Router
 from xpufuse.ops.eligibility import MOST_DIMENSIONS, is_observed
 from xpufuse.ops.norms.row_norm_operator import Inputs, RowNorm, RowNormArgs, reference
+from xpufuse.ops.saving import is_exposed_output
 
 _layer_norm = Router(RowNorm("layer_norm", centered=True))
 _rms_norm = Router(RowNorm("rms_norm", centered=False))
@@ -110,8 +111,11 @@ def _normalize(
     if len(shape) > MOST_DIMENSIONS:
         objection = "x has more than five dimensions"
 
-    # Without a residual the sum is x, which only an eager call can hand back as a result.
-    wants_sum = return_sum and (residual is not None or (x.requires_grad and not is_observed()))
+    # Without a residual the sum is x. Handing it back as a result fuses its gradients, but only an
+    # eager call can, and PyTorch then refuses writes to it.
+    wants_sum = return_sum and (
+        residual is not None or (x.requires_grad and not (is_observed() or is_exposed_output(1)))
+    )
     args = RowNormArgs(
         x, residual, weight, bias, dims, eps, wants_sum, dtype, x_dtype, residual_dtype
     )

@@ -1,7 +1,7 @@
 """The operator behind layer_norm and rms_norm. Backward keeps x + residual, and neither term."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,8 @@ from xpufuse.backends.base import Plan
 from xpufuse.ops.gradients import Gradients, Tensors, filled
 from xpufuse.ops.layout import dense_or_none, empty_like
 from xpufuse.ops.multi import MultiImplementation, MultiOperator
+from xpufuse.ops.norms.aten import is_narrow
+from xpufuse.ops.saving import wants_gradient
 
 # For each row: the mean as a sum of two floats, and 1 / sqrt(variance + eps).
 STATS = 3
@@ -60,6 +62,17 @@ class RowNormArgs(NamedTuple):
         return math.prod(shape[: -self.dims]), math.prod(shape[-self.dims :])
 
 
+def _sum_dtype(args: RowNormArgs) -> torch.dtype:
+    own, other = args.x_dtype, args.residual_dtype
+    return own if other is None or other == own else torch.promote_types(own, other)
+
+
+def _is_mixed(args: RowNormArgs) -> bool:
+    dtype = args.dtype
+    parameters = args.weight, args.bias
+    return _sum_dtype(args) != dtype or any(p is not None and p.dtype != dtype for p in parameters)
+
+
 class Fused(MultiImplementation[RowNormArgs]):
     name = "fused"
 
@@ -92,7 +105,8 @@ class Fused(MultiImplementation[RowNormArgs]):
         grads: Tensors,
         needs: Sequence[bool],
     ) -> Gradients:
-        grad_out = torch.zeros_like(args.x) if grads[0] is None else grads[0]
+        grad_out = grads[0]
+        assert grad_out is not None
         found = self.operator.empty_gradients(backend, args, needs)
         backend.kernels.row_norm_backward(
             backend.stream(args.x),
@@ -152,20 +166,41 @@ class RowNorm(MultiOperator[RowNormArgs]):
         total = args.x if args.residual is None else results[1]
         return total, None, args.weight, args.bias, results[2]
 
+    def unread(self, args: RowNormArgs) -> Collection[int]:
+        return (3,) if wants_gradient(args.x, args.residual) else (2, 3)
+
+    def borrowed(self, args: RowNormArgs) -> Collection[int]:
+        positions = (0,) if args.residual is None and self._borrows_sum(args) else ()
+        return (*positions, 2) if is_narrow(args.weight) and _is_mixed(args) else positions
+
+    def borrowed_outputs(self, args: RowNormArgs) -> Collection[int]:
+        return (1,) if args.wants_sum and self._borrows_sum(args) else ()
+
+    def _borrows_sum(self, args: RowNormArgs) -> bool:
+        """PyTorch keeps only an fp32 copy of what it widens. Its RMSNorm is several operators."""
+        if not (self.centered or wants_gradient(args.x, args.residual)):
+            return True
+        return _sum_dtype(args) != torch.float32 and (not self.centered or _is_mixed(args))
+
+    def constant_outputs(self, needs: Sequence[bool]) -> Collection[int]:
+        return () if needs[0] or needs[1] else (1,)
+
+    def passed_on(self, needs: Sequence[bool], grads: Tensors) -> Gradients | None:
+        if grads[0] is not None:
+            return None
+        return [grads[1] if needs[0] else None, grads[1] if needs[1] else None, None, None]
+
     def differentiate(
         self, args: RowNormArgs, saved: Tensors, grads: Tensors, needs: Sequence[bool]
     ) -> Gradients:
         of_sum = needs[0] or needs[1]
-        if of_sum and not args.x.requires_grad:
-            args = args._replace(x=args.x.detach().requires_grad_())
         found = super().differentiate(args, saved, grads, (of_sum, False, *needs[2:]))
         return [found[0] if needs[0] else None, found[0] if needs[1] else None, *found[2:]]
 
     def empty_results(self, backend: Backend | None, args: RowNormArgs, training: bool) -> Tensors:
         x, total, stats = args.x, None, None
         if args.residual is not None and (training or args.wants_sum):
-            dtype = torch.promote_types(x.dtype, args.residual.dtype)
-            total = empty_like(backend, x, dtype=dtype)
+            total = empty_like(backend, x, dtype=_sum_dtype(args))
         if training:
             stats = x.new_empty((args.rows_and_width()[0], STATS), dtype=torch.float32)
         return empty_like(backend, x, dtype=args.dtype), total, stats

@@ -1,6 +1,6 @@
 """conv2d's implementations, which serve conv1d as images of one row. conv3d has the vendor's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from xpufuse.ops.memo import memoized
 from xpufuse.ops.operator import Implementation
 from xpufuse.ops.products.conv_shapes import out_shape
 from xpufuse.ops.products.product import Product, VendorThenEpilogue
+from xpufuse.ops.saving import wants_gradient
 
 Geometry = tuple[Sequence[int], Sequence[int], Sequence[int], int]
 
@@ -180,6 +181,10 @@ class Convolution(Product[ConvolutionArgs]):
 
     def out_shape(self, args: ConvolutionArgs) -> Sequence[int]:
         return _out_shape(args.x.shape, args.weight.shape, args.stride, args.padding, args.dilation)
+
+    def unread(self, args: ConvolutionArgs) -> Collection[int]:
+        """PyTorch keeps both factors for any of the three gradients."""
+        return (2,) if wants_gradient(args.x, args.weight, args.bias) else (0, 1, 2)
 
     def layouts(self, args: ConvolutionArgs) -> tuple[bool, bool, bool]:
         x, weight = args.x_channels_last, args.weight_channels_last

@@ -1,7 +1,7 @@
 """A gated linear layer, with or without a down projection after it. It saves the gate's inputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from xpufuse.ops.layout import dense_or_none, empty, empty_like, rows
 from xpufuse.ops.multi import MultiImplementation, MultiOperator
 from xpufuse.ops.products import layers
 from xpufuse.ops.products.projections import OURS, VENDORS, Projection, ProjectionGrad, Projections
+from xpufuse.ops.saving import wants_gradient
 
 
 class GatedArgs(NamedTuple):
@@ -44,6 +45,18 @@ def _empty_results(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     gate, up = (_empty_hidden(backend, args) if training else None for _ in range(2))
     return empty(backend, args.x, out_shape(args)), gate, up
+
+
+def _projections(args: GatedArgs) -> tuple[Tensor, Tensor]:
+    gate = F.linear(args.x, args.gate_weight, args.gate_bias)
+    return gate, F.linear(args.x, args.up_weight, args.up_bias)
+
+
+def _after_projections(args: GatedArgs, gate: Tensor, up: Tensor) -> Tensor:
+    hidden = activate(gate, args.activation) * up
+    if args.down_weight is None:
+        return hidden
+    return activate(F.linear(hidden, args.down_weight, args.down_bias), "none", args.residual)
 
 
 class Gating(MultiImplementation[GatedArgs]):
@@ -102,26 +115,39 @@ class Gated(MultiOperator[GatedArgs]):
     tensor_schema = ("Tensor x", *(f"Tensor? {name}" for name in GatedArgs._fields[1:7]))
     option_schema = ("str activation", "bool float32_parameter_grads")
     adds_residual = True
-    saved = 2
+    saved = intermediates = 2
     implementations = (Gating(OURS), Gating(VENDORS))
 
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def reference(self, args: GatedArgs) -> tuple[Tensor]:
-        return self._reference_steps(args)[:1]
+    def reference(self, args: GatedArgs) -> Tensors:
+        return (_after_projections(args, *_projections(args)),)
 
     def reference_forward(self, args: GatedArgs, training: bool) -> Tensors:
-        out, gate, up = self._reference_steps(args)
-        return tuple(filled(_empty_results(None, args, training), (out, rows(gate), rows(up))))
+        gate, up = _projections(args)
+        values = _after_projections(args, gate, up), rows(gate), rows(up)
+        return tuple(filled(_empty_results(None, args, training), values))
 
-    def _reference_steps(self, args: GatedArgs) -> tuple[Tensor, Tensor, Tensor]:
-        gate = F.linear(args.x, args.gate_weight, args.gate_bias)
-        up = F.linear(args.x, args.up_weight, args.up_bias)
-        out = activate(gate, args.activation) * up
-        if args.down_weight is not None:
-            out = activate(F.linear(out, args.down_weight, args.down_bias), "none", args.residual)
-        return out, gate, up
+    def to_intermediates(self, args: GatedArgs) -> Tensors:
+        return tuple(map(rows, _projections(args)))
+
+    def from_intermediates(self, args: GatedArgs, *intermediates: Tensor) -> Tensors:
+        return (_after_projections(args, *intermediates).view(out_shape(args)),)
+
+    def needed_last(self, needs: Sequence[bool]) -> Sequence[bool]:
+        return [False] * 5 + [*needs[5:]]
+
+    def unread(self, args: GatedArgs) -> Collection[int]:
+        positions = [2, 4, 6]
+        if not wants_gradient(args.gate_weight, args.up_weight):
+            positions += [0]
+        if not args.x.requires_grad:
+            positions += [1, 3] if wants_gradient(*args[1:5]) else [1, 3, 5]
+        return positions
+
+    def borrowed(self, args: GatedArgs) -> Collection[int]:
+        return layers.borrowed_input(args.x, args.gate_weight, args.up_weight)
 
     def empty_results(self, backend: Backend | None, args: GatedArgs, training: bool) -> Tensors:
         return _empty_results(backend, args, training)

@@ -1,6 +1,6 @@
 """The arguments of linear layers, for the operators that hold several or hold one inside."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from xpufuse.errors import ArgumentError
 from xpufuse.ops import arguments
 from xpufuse.ops.eligibility import why_not_plain
 from xpufuse.ops.gradients import Gradients
-from xpufuse.ops.layout import empty_like
+from xpufuse.ops.layout import can_merge, empty_like
 from xpufuse.ops.products.projections import has_wide_product
+from xpufuse.ops.saving import wants_gradient
 
 
 def why_not_layers(x: Tensor, parameters: Sequence[Tensor | None]) -> str | None:
@@ -53,6 +54,11 @@ def takes_float32_gradients(x: Tensor, parameters: Sequence[Tensor | None]) -> b
         and has_wide_product(x)
         and all(each is None or each.dtype == torch.float32 for each in parameters)
     )
+
+
+def borrowed_input(x: Tensor, *weights: Tensor | None) -> Collection[int]:
+    """The position of x, if PyTorch would keep a copy of it as a matrix and not x itself."""
+    return () if can_merge(x, x.dim() - 1) or not wants_gradient(*weights) else (0,)
 
 
 def empty_layer_gradients(

@@ -1,7 +1,7 @@
 """activation(x · weightᵀ + bias) + residual"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from xpufuse.ops.eligibility import PLAIN_TYPES
 from xpufuse.ops.gradients import Gradients, Tensors
 from xpufuse.ops.layout import empty, empty_like, rows
 from xpufuse.ops.operator import Implementation
-from xpufuse.ops.products.layers import takes_float32_gradients
+from xpufuse.ops.products.layers import borrowed_input, takes_float32_gradients
 from xpufuse.ops.products.product import MatrixProduct, VendorThenEpilogue
 from xpufuse.ops.products.then import Then
 
@@ -142,6 +142,9 @@ class Linear(MatrixProduct[LinearArgs]):
 
     def out_shape(self, args: LinearArgs) -> Sequence[int]:
         return (*args.x.shape[:-1], args.weight.shape[0])
+
+    def borrowed(self, args: LinearArgs) -> Collection[int]:
+        return borrowed_input(args.x, args.weight)
 
     def parameter_grad_dtype(self, args: LinearArgs) -> torch.dtype:
         return torch.float32 if args.float32_parameter_grads else args.x.dtype

@@ -1,6 +1,6 @@
 """activation(a @ b) + residual"""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from xpufuse.ops.chains.steps import Steps, checked_steps
 from xpufuse.ops.dispatch import Dispatcher
 from xpufuse.ops.eligibility import why_not_plain
 from xpufuse.ops.gradients import Gradients
+from xpufuse.ops.layout import can_merge
 from xpufuse.ops.products.linear import linear
 from xpufuse.ops.products.product import MatrixProduct, VendorThenEpilogue
 from xpufuse.ops.products.then import Then
@@ -91,6 +92,16 @@ class Matmul(MatrixProduct[MatmulArgs]):
 
     def out_shape(self, args: MatmulArgs) -> Sequence[int]:
         return _out_shape(args.x.shape, args.weight.shape)
+
+    def borrowed(self, args: MatmulArgs) -> Collection[int]:
+        """PyTorch keeps a copy of a factor that it cannot view as a batch of the output's size."""
+        batch, factors = self.out_shape(args)[:-2], (args.x, args.weight)
+        return [
+            at
+            for at, each in enumerate(factors)
+            if factors[1 - at].requires_grad
+            and not (each.shape[:-2] == batch and can_merge(each, len(batch)))
+        ]
 
     def multiply(self, args: MatmulArgs, bias: Tensor | None) -> Tensor:
         return torch.matmul(args.x, args.weight)

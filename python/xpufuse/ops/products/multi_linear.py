@@ -1,6 +1,6 @@
 """Several linear layers on one input."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -16,9 +16,12 @@ from xpufuse.ops.layout import dense_or_none, empty, rows
 from xpufuse.ops.multi import MultiImplementation, MultiOperator
 from xpufuse.ops.products import layers
 from xpufuse.ops.products.projections import OURS, VENDORS, Projection, ProjectionGrad, Projections
+from xpufuse.ops.saving import wants_gradient
 
 # In one call of a kernel.
 MOST_LAYERS = 4
+# Their positions among the arguments.
+_WEIGHTS, _BIASES = (1, 3, 5, 7), (2, 4, 6, 8)
 
 
 def multi_linear(
@@ -73,8 +76,11 @@ class MultiLinearArgs(NamedTuple):
 
 def _layers_of(args: MultiLinearArgs) -> list[tuple[Tensor, Tensor | None]]:
     values: list[Any] = [*args]
-    places = range(1, 2 * MOST_LAYERS, 2)
-    return [(values[at], values[at + 1]) for at in places if values[at] is not None]
+    return [(values[at], values[at + 1]) for at in _WEIGHTS if values[at] is not None]
+
+
+def _weights_of(args: MultiLinearArgs) -> Tensors:
+    return args.weight0, args.weight1, args.weight2, args.weight3
 
 
 def _padded(outputs: Sequence[Tensor]) -> Tensors:
@@ -129,6 +135,18 @@ class MultiLinear(MultiOperator[MultiLinearArgs]):
         """A layer whose output is not used has no gradients, as in PyTorch."""
         used = [grad is not None for grad in grads]
         return [needs[0], *(need and used[at // 2] for at, need in enumerate(needs[1:]))]
+
+    def constant_outputs(self, needs: Sequence[bool]) -> Collection[int]:
+        if needs[0]:
+            return ()
+        return [at for at in range(MOST_LAYERS) if not any(needs[2 * at + 1 : 2 * at + 3])]
+
+    def unread(self, args: MultiLinearArgs) -> Collection[int]:
+        positions = [*_BIASES] if args.x.requires_grad else [*_WEIGHTS, *_BIASES]
+        return positions if wants_gradient(*_weights_of(args)) else [0, *positions]
+
+    def borrowed(self, args: MultiLinearArgs) -> Collection[int]:
+        return layers.borrowed_input(args.x, *_weights_of(args))
 
     def reference(self, args: MultiLinearArgs) -> Tensors:
         return _padded([F.linear(args.x, weight, bias) for weight, bias in _layers_of(args)])

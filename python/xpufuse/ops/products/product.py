@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol, TypeVar
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from xpufuse.backends import Backend
 from xpufuse.backends.base import Plan
 from xpufuse.ops.activations import ACTIVATIONS, activate
-from xpufuse.ops.gradients import Gradients
+from xpufuse.ops.gradients import Gradients, Tensors
 from xpufuse.ops.layout import dense, dense_or_none, empty, empty_like, rows
 from xpufuse.ops.operator import Arguments, Implementation, Operator
 
@@ -38,6 +38,7 @@ class Product(Operator[P]):
     """Forward saves the value before the activation, unless backward can do without."""
 
     tensor_schema = ("Tensor x", "Tensor weight", "Tensor? bias")
+    intermediates = 1
 
     @abstractmethod
     def out_shape(self, args: P) -> Sequence[int]: ...
@@ -79,6 +80,12 @@ class Product(Operator[P]):
 
     def reference(self, args: P) -> Tensor:
         return activate(self.multiply(args, args.bias), args.activation, args.residual)
+
+    def to_intermediates(self, args: P) -> Tensors:
+        return (self.multiply(args, args.bias),)
+
+    def from_intermediates(self, args: P, *intermediates: Tensor) -> Tensor:
+        return activate(intermediates[0], args.activation)
 
     def reference_forward(self, args: P, training: bool) -> tuple[Tensor, Tensor | None]:
         channels_last = self.layouts(args)[0]
@@ -168,6 +175,12 @@ class Product(Operator[P]):
 
 class MatrixProduct(Product[P]):
     """Its output is contiguous, with the channels last."""
+
+    def unread(self, args: P) -> Collection[int]:
+        """Each factor serves the other's gradient alone."""
+        if args.weight.requires_grad:
+            return (2,) if args.x.requires_grad else (1, 2)
+        return (0, 2) if args.x.requires_grad else (0, 1, 2)
 
     def layouts(self, args: P) -> tuple[bool, bool, bool]:
         return False, False, False

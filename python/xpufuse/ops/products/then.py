@@ -61,19 +61,13 @@ class WithSteps(Implementation[ChainArgs]):
 
 class Then(Chained, Generic[P]):
     head_tensors = 3
-    keeps_head = True
 
     def __init__(self, product: Product[P], plain: Dispatcher[P]) -> None:
         self.name, self.product, self.plain = product.name, product, plain
+        self.producer = product
         self.implementations = tuple(WithSteps(product, each) for each in product.implementations)
         self.activation_index: int = product.arguments._fields.index("activation")  # type: ignore[attr-defined]
         super().__init__()
-
-    def make_head(self, tensors: Sequence[Tensor | None], options: Sequence[Any]) -> P:
-        return self.product.arguments(*tensors, *options)
-
-    def first_value(self, head: P) -> Tensor:
-        return self.product.multiply(head, head.bias)
 
     def __call__(
         self,

@@ -41,13 +41,14 @@ def adapter_of(args: QuantizedArgs) -> Adapter | None:
     return Adapter(args.down, args.up, args.adapter_scale, args.adapter_input)
 
 
-def _adapter_rows(args: QuantizedArgs) -> Tensor:
-    return rows(args.x if args.adapter_input is None else args.adapter_input)
+def adapted(args: QuantizedArgs) -> Tensor:
+    """What the adapter reads."""
+    return args.x if args.adapter_input is None else args.adapter_input
 
 
 def factors_of(backend: Backend, args: QuantizedArgs) -> Factors | None:
     adapter = adapter_of(args)
-    return adapter and adapter.factors(backend, _adapter_rows(args))
+    return adapter and adapter.factors(backend, rows(adapted(args)))
 
 
 def adapter_gradients(
@@ -57,7 +58,7 @@ def adapter_gradients(
     adapter = adapter_of(args)
     if adapter is None:
         return [None] * 3, None
-    grad_down, grad_up, factors = adapter.backward(backend, _adapter_rows(args), grad_z, needs[-3:])
+    grad_down, grad_up, factors = adapter.backward(backend, rows(adapted(args)), grad_z, needs[-3:])
     if adapter.input is None:
         return [grad_down, grad_up, None], factors
     grad_input = None

@@ -1,6 +1,6 @@
 """The operator behind quantized_linear, on a weight's plain tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch.nn.functional as F
@@ -8,19 +8,20 @@ from torch import Tensor
 
 from xpufuse.backends import Backend
 from xpufuse.ops.activations import ACTIVATIONS
-from xpufuse.ops.gradients import Gradients, Tensors
-from xpufuse.ops.layout import empty_like, rows
-from xpufuse.ops.operator import OutAndSaved
+from xpufuse.ops.gradients import Gradients
+from xpufuse.ops.layout import can_merge, empty_like, rows
 from xpufuse.ops.products.linear import LINEAR, LinearArgs
 from xpufuse.ops.products.product import MatrixProduct
 from xpufuse.ops.quantized.adapter import product
-from xpufuse.ops.quantized.arguments import QuantizedArgs, adapter_gradients, adapter_of, matrix_of
+from xpufuse.ops.quantized.arguments import (
+    QuantizedArgs,
+    adapted,
+    adapter_gradients,
+    adapter_of,
+    matrix_of,
+)
 from xpufuse.ops.quantized.implementations import Dequantized, Fused
-
-
-def _backward_reads_x(args: QuantizedArgs) -> bool:
-    """The weight has no gradient, but an adapter has, and an activation a second derivative."""
-    return args.activation != "none" or (args.up is not None and args.adapter_input is None)
+from xpufuse.ops.saving import wants_gradient
 
 
 class QuantizedLinear(MatrixProduct[QuantizedArgs]):
@@ -71,21 +72,22 @@ class QuantizedLinear(MatrixProduct[QuantizedArgs]):
             rows(found[0]).add_(product(None, *factors))
         return [*found, None, None, *of_adapter]
 
-    def to_save(self, args: QuantizedArgs, results: OutAndSaved) -> Tensors:
-        x, *others = super().to_save(args, results)
-        if not _backward_reads_x(args):
-            x = args.x.new_zeros(()).expand(args.x.shape)
-        return x, *others
+    def unread(self, args: QuantizedArgs) -> Collection[int]:
+        """Only an adapter's gradients read x."""
+        if not wants_gradient(args.down, args.up):
+            return (0, 2, 7) if wants_gradient(adapted(args)) else (0, 2, 5, 6, 7)
+        return (2,) if args.adapter_input is None else (0, 2)
 
-    def differentiate(
-        self, args: QuantizedArgs, saved: Tensor | None, grad: Tensor, needs: Sequence[bool], /
-    ) -> Gradients:
-        if _backward_reads_x(args) or not needs[0]:
-            return super().differentiate(args, saved, grad, needs)
-        others: Gradients = [None] * len(needs)
-        if any(needs[1:]):
-            others = super().differentiate(args, saved, grad, (False, *needs[1:]))
-        return [grad @ matrix_of(args).dequantize().to(grad.dtype), *others[1:]]
+    def borrowed(self, args: QuantizedArgs) -> Collection[int]:
+        """Backward makes the adapter's hidden value again, where PyTorch would have kept that."""
+        if not wants_gradient(args.down, args.up):
+            return ()
+        x, positions = adapted(args), []
+        if not (wants_gradient(args.down) and can_merge(x, x.dim() - 1)):
+            positions += [0 if args.adapter_input is None else 7]
+        if not x.requires_grad:
+            positions += [5] if wants_gradient(args.down) else [5, 6]
+        return positions
 
     def empty_gradients(
         self, backend: Backend | None, args: QuantizedArgs, needs: Sequence[bool]

@@ -3,7 +3,7 @@
 It is as large as the table and nearly all zeros, so fresh pages are most of what it costs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -63,6 +63,9 @@ class Embedding(MultiOperator[EmbeddingArgs]):
     any_dtype = ("indices",)
     saved = 0
     implementations = (Pooled(),)
+
+    def unread(self, args: EmbeddingArgs) -> Collection[int]:
+        return (0,)
 
     def reference(self, args: EmbeddingArgs) -> tuple[Tensor]:
         return (F.embedding(args.indices, args.weight, args.padding_idx),)

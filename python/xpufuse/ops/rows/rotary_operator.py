@@ -1,6 +1,6 @@
 """The operator behind rotary_embedding. Backward is a rotation too, and needs nothing of x."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from xpufuse.backends.base import Plan
 from xpufuse.ops.gradients import Gradients, Tensors
 from xpufuse.ops.layout import dense_rows, empty_in_order
 from xpufuse.ops.multi import MultiImplementation, MultiOperator
+from xpufuse.ops.saving import wants_gradient
 
 
 class RotaryArgs(NamedTuple):
@@ -90,10 +91,13 @@ class Rotary(MultiOperator[RotaryArgs]):
             out = torch.cat((out, x[..., width:]), -1)
         return (out.to(args.dtype),)
 
-    def to_save(self, args: RotaryArgs, results: Tensors) -> Tensors:
+    def unread(self, args: RotaryArgs) -> Collection[int]:
         # Only an exported graph gets here with angles that need gradients.
-        learned = args.cos.requires_grad or args.sin.requires_grad
-        return args.x if learned else args.cos[..., :1].expand(args.x.shape), args.cos, args.sin
+        return () if wants_gradient(args.cos, args.sin) else (0,)
+
+    def borrowed(self, args: RotaryArgs) -> Collection[int]:
+        """Angles that are given for each pair must be repeated before PyTorch can use them."""
+        return () if args.cos.shape[-1] == args.width else (1, 2)
 
     def differentiate(
         self, args: RotaryArgs, saved: Tensors, grads: Tensors, needs: Sequence[bool]

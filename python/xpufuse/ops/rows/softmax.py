@@ -1,7 +1,7 @@
 """softmax(x · scale + mask). Backward keeps the output alone."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -136,6 +136,9 @@ class Softmax(MultiOperator[SoftmaxArgs]):
     def to_save(self, args: SoftmaxArgs, results: Tensors) -> Tensors:
         learned = args.mask is not None and args.mask.requires_grad
         return results[0], args.mask if learned else None
+
+    def unread(self, args: SoftmaxArgs) -> Collection[int]:
+        return (1,)
 
     def differentiate(
         self, args: SoftmaxArgs, saved: Tensors, grads: Tensors, needs: Sequence[bool]

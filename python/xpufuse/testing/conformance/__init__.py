@@ -17,6 +17,7 @@ from xpufuse.testing.conformance import (
     losses,
     numerics,
     optimizers,
+    outputs,
     process,
     projections,
     quantized,
@@ -25,6 +26,7 @@ from xpufuse.testing.conformance import (
     steps,
     steps_autograd,
     tensors,
+    writes,
 )
 from xpufuse.testing.conformance.check import Check, Skipped, Target
 
@@ -43,6 +45,8 @@ _MODULES = (
     quantized,
     losses,
     projections,
+    writes,
+    outputs,
     attention,
     attention_sequences,
     optimizers,

@@ -143,14 +143,6 @@ def autocast(target: Target, problem: Problem, dtype: torch.dtype) -> None:
     autograd.autocast(target, problem, dtype, ("weight", "bias"))
 
 
-@section.check()
-def output_changed_in_place(target: Target) -> None:
-    def doubled(given: Tensors) -> Tensor:
-        return BLOCK_END.stock(given) * 2
-
-    verify(target, BLOCK_END, ours=lambda given: BLOCK_END.fused(given).mul_(2), stock=doubled)
-
-
 @section.check(KINDS, named(math.nan, math.inf))
 def non_finite_stays_in_its_channel(target: Target, problem: Problem, value: float) -> None:
     given = problem.sample(target.device)

@@ -43,7 +43,7 @@ def shared(x: Shape, *widths: int) -> Formula:
     shapes = {"x": x}
     for index, width in enumerate(widths):
         shapes |= _layer(f"layer{index}_", width, x[-1])
-    ours, theirs = partial(_joined, multi_linear), partial(_joined, _stock_layers)
+    ours, theirs = partial(_joined, multi_linear), partial(_joined, stock_layers)
     return _formula("multi_linear", shapes, (*x[:-1], sum(widths)), ours, theirs)
 
 
@@ -78,7 +78,7 @@ def _stock_gated(x: Tensor, activation: str | None, **given: Tensor) -> Tensor:
     return out + given["residual"] if "residual" in given else out
 
 
-def _stock_layers(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> list[Tensor]:
+def stock_layers(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) -> list[Tensor]:
     return [F.linear(x, weights[index], biases[index]) for index in range(len(weights))]
 
 
@@ -179,7 +179,7 @@ def more_layers_than_a_call_takes(target: Target) -> None:
 def unused_output_gives_no_gradient(target: Target, problem: Formula) -> None:
     tensors = problem.sample(target.device)
     found = []
-    for function in (multi_linear, _stock_layers):
+    for function in (multi_linear, stock_layers):
         leaves = as_leaves(tensors)
         weights = [leaves[f"layer{index}_weight"] for index in range(3)]
         with expecting(target, problem, (FORWARD, BACKWARD) if function is multi_linear else ()):

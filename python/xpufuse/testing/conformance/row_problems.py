@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xpufuse.ops.norms.row_norm import layer_norm, rms_norm
+from xpufuse.ops.rows.embedding import embedding as pooled_embedding
 from xpufuse.ops.rows.rotary import rotary_embedding
 from xpufuse.ops.rows.softmax import softmax as fused_softmax
 from xpufuse.testing.conformance.formula import Formula
@@ -105,4 +106,17 @@ def rotary(x: Shape, angles: Shape, positions: Shape | None = None, **options: A
         theirs=_stock_rotary,
         unbatched=("fixed_cos", "fixed_sin"),
         adjust=adjust,
+    )
+
+
+def embedding(indices: Shape, table: Shape) -> Formula:
+    """x is the table."""
+    return Formula(
+        "embedding",
+        {"x": table, "fixed_indices": indices, "grad": (*indices, table[1])},
+        {},
+        ours=lambda x, indices: pooled_embedding(indices, x),
+        theirs=lambda x, indices: F.embedding(indices, x),
+        unbatched=("x",),
+        adjust=lambda made: {"fixed_indices": (1000 * made["fixed_indices"]).long() % table[0]},
     )

@@ -1,0 +1,110 @@
+"""What backward may keep, so that every in-place write that PyTorch allows still trains.
+
+A fused backward pass does not read what PyTorch's reads. Each operator says how they differ:
+
+- An *unread* argument is saved as a stand-in, which autograd does not watch for writes.
+- A *borrowed* tensor is one that we read and PyTorch would not have kept. Its owner is free to
+  overwrite it, so we keep a copy. A caller that sees the whole program can spare us that by naming
+  the few tensors that are *exposed* to a later write.
+"""
+
+import threading
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from xpufuse.backends import Backend
+from xpufuse.ops.eligibility import KERNEL_DTYPES, PLAIN_TYPES
+from xpufuse.ops.gradients import Tensors
+from xpufuse.ops.layout import empty_like, prefers_channels_last
+
+
+class Exposed(NamedTuple):
+    inputs: Sequence[Tensor]
+    outputs: Collection[int]  # By position.
+
+
+class _Caller(threading.local):
+    exposed: Exposed | None = None  # Without it, everything is.
+
+
+_caller = _Caller()
+
+
+def call_exposing(exposed: Exposed, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls an operator, whose other inputs and outputs nothing will overwrite before backward."""
+    _caller.exposed = exposed
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _caller.exposed = None
+
+
+def is_exposed_output(position: int) -> bool:
+    exposed = _caller.exposed
+    return exposed is None or position in exposed.outputs
+
+
+def _is_exposed(tensor: Tensor) -> bool:
+    exposed = _caller.exposed
+    if exposed is None:
+        return True
+    return any(torch._C._is_alias_of(tensor, each) for each in exposed.inputs)
+
+
+def with_copies(
+    backend: Backend | None, values: Iterable[Any], borrowed: Iterable[int]
+) -> list[Any]:
+    """With a copy of each exposed tensor at those positions. Second derivatives pass through it."""
+    values = [*values]
+    for position in borrowed:
+        tensor = values[position]
+        if tensor is not None and _is_exposed(tensor):
+            values[position] = _copy_of(backend, tensor)
+    return values
+
+
+def with_copied_outputs(results: Tensors, borrowed: Collection[int]) -> Tensors:
+    """Backward has each exposed output at those positions, so the caller gets a copy."""
+    return tuple(
+        [
+            each.clone() if each is not None and at in borrowed and is_exposed_output(at) else each
+            for at, each in enumerate(results)
+        ]
+    )
+
+
+def _copy_of(backend: Backend | None, tensor: Tensor) -> Tensor:
+    """Dense, as a kernel would need it anyway, unless it is a constant that was expanded."""
+    strides = tensor.stride()
+    if 0 in strides and not tensor.requires_grad:
+        distinct = tensor[tuple([slice(None if stride else 1) for stride in strides])]
+        return distinct.clone().expand_as(tensor)
+    if len(strides) < 2 or tensor.dtype not in KERNEL_DTYPES:
+        return tensor.clone()
+    return empty_like(backend, tensor, prefers_channels_last(tensor)).copy_(tensor)
+
+
+def with_stand_ins(tensors: Iterable[Tensor | None], unread: Iterable[int]) -> list[Tensor | None]:
+    """With only the shape, dtype and device of the tensors at those positions."""
+    tensors = [*tensors]
+    for position in unread:
+        tensor = tensors[position]
+        if tensor is None:
+            continue
+        if position and type(tensor) in PLAIN_TYPES:
+            # A parameter lives on anyway. This keeps its strides too, which its gradient follows.
+            tensors[position] = tensor.data
+        else:
+            tensors[position] = tensor.new_empty(()).expand(tensor.shape)
+    return tensors
+
+
+def wants_gradient(*tensors: Tensor | None) -> bool:
+    """Also inside an autograd.Function, where gradient mode is off."""
+    for tensor in tensors:  # noqa: SIM110 (a generator takes twice as long)
+        if tensor is not None and tensor.requires_grad:
+            return True
+    return False
