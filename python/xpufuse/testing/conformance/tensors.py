@@ -16,7 +16,9 @@ from xpufuse.testing.conformance.harness import (
     REFERENCE_BACKWARD,
     REFERENCE_FORWARD,
     evaluate,
+    evaluate_exactly,
     expecting,
+    floor_for,
     require_same_results,
     run,
     verify,
@@ -30,7 +32,7 @@ from xpufuse.testing.conformance.problems import (
     linear,
 )
 from xpufuse.testing.conformance.subclasses import Boxed, Tagged, unboxed
-from xpufuse.testing.conformance.tolerance import require_identical
+from xpufuse.testing.conformance.tolerance import require_accurate, require_identical
 
 section = Section("tensors")
 
@@ -183,13 +185,14 @@ def subclass_runs_the_reference(target: Target, problem: Problem, kind: type[Tag
 
 @section.check(OPERATORS)
 def subclass_gradient_runs_the_reference(target: Target, problem: Problem) -> None:
+    """It starts from what the kernel saved, so it is judged as a kernel is."""
     tensors = problem.sample(target.device)
-    with expecting(target, problem, (FORWARD, REFERENCE_BACKWARD)):
+    with expecting(target, problem, (FORWARD, REFERENCE_BACKWARD)) as calls:
         results = evaluate(problem.fused, {**tensors, "grad": Boxed.wrap(tensors["grad"])})
     del results["out"]
-    expected = evaluate(problem.stock, tensors)
+    stock, exact = evaluate(problem.stock, tensors), evaluate_exactly(problem.stock, tensors)
     for name, result in results.items():
-        torch.testing.assert_close(unboxed(result), expected[name])
+        require_accurate(name, unboxed(result), stock[name], exact[name], floor_for(calls))
 
 
 @section.check(OPERATORS)
