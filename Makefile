@@ -4,7 +4,8 @@
 #   $(PY), $(PIP)       .venv's Python and pip; .venv/bin is first on PATH
 #   $(BUILD), $(JOBS)   the folder for build output, and the number of cores
 #   $(CONFIGURE) DIR    configures a CMake build of its own, with Ninja; -D flags may follow
-#   $(INSTALL)          builds and installs the package; -Ccmake.define.NAME=VALUE may follow
+#   $(INSTALL)          builds and installs the package; $(DEFINE)NAME=VALUE may follow, for CMake
+#   $(CTEST) DIR        runs the C++ tests of that build; -R PATTERN may follow
 #   $(TIDY) DIR PATH... runs clang-tidy on the sources under each PATH that the build in DIR compiles
 #   $(call example,DIR,NAME,FLAGS)  installs DIR's build for C++, and builds examples/cpp/NAME with it
 #   tools, lint-tools   prerequisites: CMake, Ninja and nanobind; the linters
@@ -21,10 +22,14 @@ JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip --disable-pip-version-check
 CONFIGURE := $(VENV)/bin/cmake -G Ninja -S . -B
+# The pip of Debian 12 has no -C.
+SETTING := --config-settings=
+DEFINE := $(SETTING)cmake.define.
 # The Python module and the C++ tests share one build, so that the kernels compile once.
 SHARED_BUILD := $(BUILD)/python
-IN_SHARED_BUILD := --no-build-isolation --no-deps -Cbuild-dir=$(SHARED_BUILD)
+IN_SHARED_BUILD := --no-build-isolation --no-deps $(SETTING)build-dir=$(SHARED_BUILD)
 INSTALL := $(PIP) install $(IN_SHARED_BUILD) -e .
+CTEST := $(VENV)/bin/ctest -j $(JOBS) --output-on-failure --no-tests=error --test-dir
 TIDY := $(PY) scripts/tidy.py --jobs $(JOBS)
 
 define example
@@ -72,7 +77,7 @@ test: test-cpp test-python ## Run the C++ and Python tests
 
 test-cpp: $(SHARED_BUILD)/tests-configured
 	$(VENV)/bin/cmake --build $(SHARED_BUILD) --target cpu_tests
-	$(VENV)/bin/ctest --test-dir $(SHARED_BUILD) -R '^cpu' -j $(JOBS) --output-on-failure
+	$(CTEST) $(SHARED_BUILD) -R '^cpu'
 
 # The workers share cores, where threads that spin while they wait make small tests many times slower.
 test-python: build test-deps
@@ -84,12 +89,11 @@ test-sanitize: tools ## Run the C++ tests under ASan and UBSan
 		-DXPUFUSE_SYCL=OFF -DXPUFUSE_CUDA=OFF \
 		-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1'
 	$(VENV)/bin/cmake --build $(BUILD)/sanitize --target cpu_tests
-	$(VENV)/bin/ctest --test-dir $(BUILD)/sanitize -R '^cpu' -j $(JOBS) --output-on-failure
+	$(CTEST) $(BUILD)/sanitize -R '^cpu'
 
-test-wheel: build ## Check that an ordinary installation works without this source tree
-	rm -rf $(BUILD)/wheel
-	$(PIP) install $(IN_SHARED_BUILD) --target $(BUILD)/wheel .
-	$(PY) scripts/try_installation.py $(BUILD)/wheel
+test-wheel: deps ## Install the last commit with the system's own tools, and run it
+	scripts/install_with_system_tools.sh $(BUILD)/wheel
+	$(PY) scripts/try_installation.py $(BUILD)/wheel/site
 
 test-example: module ## Install for C++, and train an MLP without Python
 	$(call example,$(SHARED_BUILD),train_mlp)

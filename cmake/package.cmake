@@ -46,6 +46,7 @@ if(TARGET xpufuse_cuda)
   target_compile_options(xpufuse_cuda_kernels INTERFACE
     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-gencode=arch=compute_90$<COMMA>code=sm_90>")
   xpufuse_export(cuda cuda_kernels cuda_runtime)
+  install(FILES cmake/cuda20.cmake DESTINATION ${package_folder} ${component})
 endif()
 
 if(TARGET xpufuse_sycl)

@@ -18,8 +18,8 @@ test-cuda: test-cuda-python test-cuda-sanitize ## Test the NVIDIA back end on a 
 cuda-build:
 	rm -rf $(CUDA)/site
 	$(PYTHON) -m pip install --quiet --no-index --no-build-isolation --no-deps \
-		--target $(CUDA)/site -Cbuild-dir=$(CUDA)/module -Ccmake.define.XPUFUSE_CUDA=ON \
-		-Ccmake.define.XPUFUSE_CPU=OFF -Ccmake.define.XPUFUSE_SYCL=OFF -Cwheel.py-api= .
+		--target $(CUDA)/site $(SETTING)build-dir=$(CUDA)/module $(DEFINE)XPUFUSE_CUDA=ON \
+		$(DEFINE)XPUFUSE_CPU=OFF $(DEFINE)XPUFUSE_SYCL=OFF $(SETTING)wheel.py-api= .
 
 # The empty -m brings back the tests on more than 2^31 elements.
 test-cuda-python: cuda-build
@@ -30,8 +30,9 @@ test-cuda-sanitize: cuda-build
 	$(SANITIZER) --tool memcheck $(CUDA_PYTEST) tests/cuda/test_cuda_{kernels,quantized}.py
 	$(SANITIZER) --tool racecheck $(CUDA_PYTEST) tests/cuda/test_cuda_kernels.py
 
+# If the back end was left out, the import fails with the compiler's error.
 check-cuda: build ## Compile the CUDA code and example, and fail if a matrix kernel spills registers
-	$(INSTALL) -Ccmake.define.XPUFUSE_CUDA=ON -Ccmake.define.XPUFUSE_CUDA_FAIL_ON_SPILL=ON
+	$(INSTALL) $(DEFINE)XPUFUSE_CUDA_FAIL_ON_SPILL=ON
 	$(PY) -c 'import xpufuse._cuda'
 	$(call example,$(SHARED_BUILD),own_operator,-DBACKEND=cuda)
 

@@ -16,4 +16,4 @@ test-arm: tools ## Cross-compile the C++ tests, and run the NEON kernels under e
 	$(CONFIGURE) $(ARM_BUILD) --toolchain $(CURDIR)/cmake/aarch64.cmake -DXPUFUSE_TESTS=ON \
 		-DXPUFUSE_SYCL=OFF -DXPUFUSE_CUDA=OFF -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=/usr/src/googletest
 	$(VENV)/bin/cmake --build $(ARM_BUILD) --target cpu_tests
-	$(VENV)/bin/ctest --test-dir $(ARM_BUILD) -R '^cpu' -j $(JOBS) --output-on-failure
+	$(CTEST) $(ARM_BUILD) -R '^cpu'

@@ -25,16 +25,15 @@ sycl-build: sycl-toolchain $(SYCL)/installed
 $(SYCL)/installed: $(NATIVE_SOURCES) make/sycl.mk | sycl-toolchain
 	TORCH_XPU_ARCH_LIST=$(SYCL_GPUS) \
 		$(PIP) --python $(SYCL_PY) install --no-build-isolation --no-deps --ignore-installed -e . \
-		-Cbuild-dir=$(SYCL_BUILD) -Ccmake.define.XPUFUSE_SYCL=ON -Ccmake.define.XPUFUSE_TESTS=ON \
-		-Ccmake.define.XPUFUSE_CPU=OFF -Ccmake.define.XPUFUSE_CUDA=OFF \
-		-Ccmake.define.XPUFUSE_ICPX=$(SYCL)/compiler/bin/icpx \
-		-Ccmake.define.XPUFUSE_OCLOC=$(SYCL)/ocloc/bin/ocloc
+		$(SETTING)build-dir=$(SYCL_BUILD) $(DEFINE)XPUFUSE_SYCL=ON $(DEFINE)XPUFUSE_TESTS=ON \
+		$(DEFINE)XPUFUSE_CPU=OFF $(DEFINE)XPUFUSE_CUDA=OFF \
+		$(DEFINE)XPUFUSE_ICPX=$(SYCL)/compiler/bin/icpx \
+		$(DEFINE)XPUFUSE_OCLOC=$(SYCL)/ocloc/bin/ocloc
 	@touch $@
 
 test-sycl-cpp: sycl-build
 	$(VENV)/bin/cmake --build $(SYCL_BUILD) --target $(SYCL_PROGRAMS:=_tests)
-	$(SYCL_ENV) $(VENV)/bin/ctest --test-dir $(SYCL_BUILD) -j $(JOBS) --output-on-failure \
-		-R "^($$(echo $(SYCL_PROGRAMS) | tr ' ' '|'))$$"
+	$(SYCL_ENV) $(CTEST) $(SYCL_BUILD) -R "^($$(echo $(SYCL_PROGRAMS) | tr ' ' '|'))$$"
 
 # Tensors come from malloc here, whose heap would fragment and look like a leak.
 test-sycl-python: sycl-build

@@ -27,7 +27,7 @@ echo "$icpx matches torch's SYCL runtime, $release"
   "$python" -m pip install --no-deps "onednn==$release.*" "onednn-devel==$release.*"
 
 prefix=$("$python" -c 'import sys; print(sys.prefix)')
-"$python" -m pip install -Ccmake.define.XPUFUSE_SYCL=ON "-Ccmake.define.XPUFUSE_ICPX=$icpx" \
-  "-Ccmake.define.XPUFUSE_RUNTIME_DIR=$runtime" \
-  "-Ccmake.define.CMAKE_PREFIX_PATH=${DNNLROOT:-$prefix}" "$@" "$root"
+settings=(XPUFUSE_SYCL=ON "XPUFUSE_ICPX=$icpx" "XPUFUSE_RUNTIME_DIR=$runtime"
+  "CMAKE_PREFIX_PATH=${DNNLROOT:-$prefix}")
+"$python" -m pip install "${settings[@]/#/--config-settings=cmake.define.}" "$@" "$root"
 echo "Installed. To check it: $python -m xpu_bench.cli doctor --device xpu"

@@ -36,5 +36,7 @@ jobs:
         run: |
           scripts/install_nvcc.sh python /usr/local/cuda
           echo /usr/local/cuda/bin >> "$GITHUB_PATH"
+      - name: Let pip clone the checkout, which another user owns
+        run: git config --global --add safe.directory "$PWD/.git"
       - run: apt-get update
       - run: .ci/run

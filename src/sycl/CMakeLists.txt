@@ -1,10 +1,7 @@
 # icpx compiles only the sources with kernels. The ordinary compiler does the rest and links, so
 # this library needs no other C++ runtime than the CPU back end's.
 include(toolchain.cmake)
-if(sycl_missing AND XPUFUSE_SYCL STREQUAL "AUTO")
-  message(STATUS "Leaving out the Intel GPU back end: ${sycl_missing}")
-  return()
-elseif(sycl_missing)
+if(sycl_missing)
   message(FATAL_ERROR "Cannot build the Intel GPU back end: ${sycl_missing}")
 endif()
 include(gpus.cmake)

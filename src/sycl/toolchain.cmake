@@ -1,5 +1,4 @@
-# Finds icpx, its runtime and a oneDNN for SYCL. Leaves what it could not find in `sycl_missing`.
-find_program(XPUFUSE_ICPX icpx DOC "Intel's SYCL compiler")
+# Finds icpx's runtime and a oneDNN for SYCL. Leaves what it could not find in `sycl_missing`.
 if(NOT XPUFUSE_ICPX OR NOT EXISTS ${XPUFUSE_ICPX})
   set(sycl_missing "there is no icpx; put it on PATH or set XPUFUSE_ICPX")
   return()

@@ -54,7 +54,7 @@ def test_a_matching_compiler_builds_with_matching_onednn(machine, build):
     done, (onednn, package) = build()
     assert done.returncode == 0
     assert "--no-deps onednn==2026.0.* onednn-devel==2026.0.*" in onednn
-    assert f"XPUFUSE_SYCL=ON -Ccmake.define.XPUFUSE_ICPX={icpx} " in package
+    assert f"XPUFUSE_SYCL=ON --config-settings=cmake.define.XPUFUSE_ICPX={icpx} " in package
     assert f"XPUFUSE_RUNTIME_DIR={machine.prefix_lib} " in package
 
 

@@ -59,8 +59,5 @@ def test_an_unknown_gpu_is_named(configure):
     ("fault", "cause"),
     [({"XPUFUSE_ICPX": "/missing/icpx"}, "no icpx"), ({"CMAKE_PREFIX_PATH": ""}, "no oneDNN")],
 )
-def test_a_missing_part_fails_only_when_the_back_end_was_asked_for(configure, fault, cause):
+def test_a_missing_part_is_named(configure, fault, cause):
     assert f"Cannot build the Intel GPU back end: there is {cause}" in configure(**fault)
-    commands = configure(**fault, XPUFUSE_SYCL="AUTO")
-    assert "libxpufuse_core" in commands
-    assert "libxpufuse_sycl" not in commands

@@ -81,7 +81,9 @@ def test_inference_on_extreme_values(problem, activation):
     tensors["weight"].zero_()
     tensors["bias"][:9] = torch.tensor([math.nan, 1e30, -1e30, 1e4, -1e4, 100, -100, 0, 1e-30])
     exact = problem.stock({name: tensor.double() for name, tensor in tensors.items()})
-    torch.testing.assert_close(problem.fused(tensors), exact.float(), equal_nan=True)
+    with xpufuse.record() as calls:
+        torch.testing.assert_close(problem.fused(tensors), exact.float(), equal_nan=True)
+    assert [call.implementation for call in calls] == ["onednn"]
 
 
 GEOMETRIES = {

@@ -5,6 +5,7 @@ Each stage is logged before it starts, so that the parent can tell which one nev
 
 import ctypes
 import faulthandler
+import importlib
 import json
 import os
 import sys
@@ -16,6 +17,7 @@ Facts = dict[str, Any]
 
 XPU_PROPERTIES = ("driver_version", "architecture", "has_fp64")
 ZE_INIT_FLAG_GPU_ONLY = 1
+OPTIONAL_MODULES = {"xpu": "xpufuse._sycl", "cuda": "xpufuse._cuda"}
 
 
 def start_level_zero(_: str) -> Facts:
@@ -63,6 +65,8 @@ def load_backend(device: str) -> Facts:
 
     backend = xpufuse.backend_info(device)
     facts: Facts = {"loaded": backend.available, "detail": backend.detail}
+    if device in OPTIONAL_MODULES and not backend.available:
+        facts["left_out"] = why_left_out(OPTIONAL_MODULES[device])
     if device == "xpu" and backend.available:
         from xpufuse.backends.sycl import build_info, is_precompiled
 
@@ -71,6 +75,16 @@ def load_backend(device: str) -> Facts:
         facts["build"] = build_info()
         facts["not_precompiled"] = [each for each in architectures if not is_precompiled(each)]
     return facts
+
+
+def why_left_out(module: str) -> str | None:
+    """A back end that failed to build has a stand-in, which says why even where there is no GPU."""
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        if error.path and error.path.endswith(".log"):
+            return error.msg
+    return None
 
 
 def run_torch(device: str) -> Facts:
