@@ -46,6 +46,22 @@ struct Decode {
     const int slice = group.item() / kQuadsInPanel;
     weight.prepare(group);
 
+    // One row of x scales its steps' sums. Several share the scaled weights.
+    Sums sums = sum_steps<Rows == 1>(group.local(), panel, tile, quad, slice);
+    if constexpr (Rows == 1) {
+      // An input times a level can overflow where the input times the weight does not.
+      const Quad& row = sums[0];
+      if (!__builtin_isfinite(row[0] + row[1] + row[2] + row[3])) {
+        sums = sum_steps<false>(group.local(), panel, tile, quad, slice);
+      }
+    }
+    add_adapter(sums, first_row, panel * kPanelRows + Index{quad} * kVectorWidth, slice);
+    write(group, sums, first_row, panel);
+  }
+
+  template <bool kScalesSums>
+  [[nodiscard]] XPUFUSE_DEVICE Sums sum_steps(const float* local, Index panel, Index tile, int quad,
+                                              int slice) const {
     Sums sums{};
     Step next{};
     if (kLoadsAhead && slice < steps) next = load(panel, quad, slice);
@@ -53,10 +69,9 @@ struct Decode {
     for (int step = slice; step < steps; step += kSlices) {
       const Step loaded = kLoadsAhead ? next : load(panel, quad, step);
       if (kLoadsAhead && step + kSlices < steps) next = load(panel, quad, step + kSlices);
-      add_step(sums, group.local(), loaded, x.piece(tile, step * kStepColumns));
+      add_step<kScalesSums>(sums, local, loaded, x.piece(tile, step * kStepColumns));
     }
-    add_adapter(sums, first_row, panel * kPanelRows + Index{quad} * kVectorWidth, slice);
-    write(group, sums, first_row, panel);
+    return sums;
   }
 
   [[nodiscard]] XPUFUSE_DEVICE Step load(Index panel, int quad, int step) const {
@@ -68,7 +83,7 @@ struct Decode {
     return loaded;
   }
 
-  // One row of x scales its step's sums. Several share the scaled weights, and need no such sums.
+  template <bool kScalesSums>
   XPUFUSE_DEVICE void add_step(Sums& sums, const float* local, const Step& step,
                                float* pieces) const {
     const auto scaling = weight.group_of(step.tables);
@@ -86,16 +101,18 @@ struct Decode {
       for (int i = 0; i < kVectorWidth; ++i) {
         const std::uint32_t word = step.words[column / Reader::kColumnsInWord][i] >> 4 * half;
         const float level = weight.level(local, scaling, i, word, column % 4);
-        if constexpr (Rows == 1) {
+        if constexpr (kScalesSums) {
           unscaled[i] += level * factors[column % kVectorWidth];
         } else {
 #pragma unroll
-          for (int row = 0; row < Rows; ++row)
-            sums[row][i] += level * scaling.scales[i] * factors[row];
+          for (int row = 0; row < Rows; ++row) {
+            const float factor = factors[(column * Rows + row) % kVectorWidth];
+            sums[row][i] += level * scaling.scales[i] * factor;
+          }
         }
       }
     }
-    if constexpr (Rows == 1) {
+    if constexpr (kScalesSums) {
 #pragma unroll
       for (int i = 0; i < kVectorWidth; ++i) sums[0][i] += unscaled[i] * scaling.scales[i];
     }
