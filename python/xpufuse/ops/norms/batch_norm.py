@@ -5,6 +5,7 @@ An eager call has its kernel make the update, and an observed one makes it with 
 """
 
 from collections.abc import Hashable
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -67,14 +68,16 @@ def batch_norm(
         return followed_by("batch_norm", partial(batch_norm, *given), x.shape, name, residual, then)
 
     key = memo.problem_key(x, residual, "batch_norm", x.stride(), name)
+    z = None
     if key and key in memo.declined:
-        try:
+        with suppress(RuntimeError, ValueError):  # The checks below name the cause.
             z = F.batch_norm(*given)
-        except (RuntimeError, ValueError):
-            pass  # The checks below name the cause.
-        else:
-            out = activate(z if skip is None else z + skip, name, residual)
-            return finish("batch_norm", out, then) if then else out
+    elif x.numel() == 0:
+        BATCH_NORM.announce_declined("PyTorch defines what an empty x does")
+        z = F.batch_norm(*given)
+    if z is not None:
+        out = activate(z if skip is None else z + skip, name, residual)
+        return finish("batch_norm", out, then) if then else out
 
     objection = _check(x, running_mean, running_var, weight, bias, training, eps)
     fixed = (None, None) if training else (running_mean, running_var)
@@ -117,7 +120,7 @@ def _check(
         raise ArgumentError(
             "batch_norm: running_mean and running_var must both be given, or in training neither"
         )
-    if training and x.numel() == shape[1] > 0:
+    if training and x.numel() == shape[1]:
         raise ArgumentError(
             f"batch_norm: x is {list(shape)}, but training needs more than 1 value per channel"
         )
@@ -129,8 +132,8 @@ def _check(
     arguments.check_matches("batch_norm", "running_var", variance, x, channels, dtypes)
     if len(shape) > MOST_DIMENSIONS:
         return "x has more than five dimensions"
-    if x.numel() == 0 or eps <= 0:
-        return "x is empty, or eps is not positive"
+    if eps <= 0:
+        return "eps is not positive"
     if any_requires_grad((mean, variance)):
         return "a running statistic requires a gradient"
     return None

@@ -73,6 +73,8 @@ def group_norm(
     arguments.check_matches("group_norm", "weight", weight, x, (shape[1],), dtypes)
     arguments.check_matches("group_norm", "bias", bias, x, (shape[1],), dtypes)
     objection = "x has more than five dimensions" if len(shape) > MOST_DIMENSIONS else None
+    if 0 in shape[1:]:
+        objection = "PyTorch defines what empty groups do"
     if shift is not None:
         arguments.check_matches(
             "group_norm", "shift", shift, x, (shape[0], shape[1]), (shift.dtype,)

@@ -71,6 +71,8 @@ class _Convolver:
         arguments.check_matches(title, "bias", bias, x, (shape[1],))
 
         objection = "PyTorch defines what an empty filter does" if 0 in weight_shape else None
+        if 0 in x_shape[2:]:
+            objection = "PyTorch defines what an empty image does"
         layouts = prefers_channels_last(x), prefers_channels_last(weight)
         geometry = stride, padding, dilation, options[3]
         args = ConvolutionArgs(x, weight, bias, residual, *geometry, *layouts, name)
