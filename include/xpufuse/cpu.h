@@ -17,12 +17,13 @@ std::vector<std::string_view> instruction_sets();
 Stream make_stream(int threads, std::string_view instruction_set = {});
 
 // Keeps freed memory mapped, on huge pages where the system allows, so that reusing it costs no
-// page faults. Safe to use from any thread, and across fork().
+// page faults. It gives back what stays unused, from a thread of its own if need be. Safe to use
+// from any thread, and across fork().
 Allocator& buffer_pool();
 
 struct PoolUsage {
   std::size_t in_use = 0;
-  std::size_t reserved = 0;
+  std::size_t reserved = 0;  // With the free pages that are kept.
 };
 PoolUsage pool_usage();
 

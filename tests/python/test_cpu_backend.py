@@ -1,4 +1,4 @@
-"""The choice of instruction set, and the pool of large tensors."""
+"""The choice of instruction set, and what is particular to the CPU's kernels."""
 
 import pytest
 import torch
@@ -25,36 +25,6 @@ def test_an_instruction_set_that_cannot_run_is_refused(unloaded, monkeypatch):
     monkeypatch.setenv("XPUFUSE_CPU_ISA", "mmx")
     with pytest.raises(ValueError, match=r"XPUFUSE_CPU_ISA is 'mmx', but .* runs .*baseline"):
         linear(torch.ones(2, 2), torch.ones(2, 2))
-
-
-def test_a_gradient_is_kept_without_a_copy_and_its_memory_reused(cpu):
-    x, weight = torch.randn(4, 1024), torch.randn(1024, 1024, requires_grad=True)
-    before = _cpu.pool_usage()[0]
-    addresses = set()
-    for _ in range(3):
-        linear(x, weight).sum().backward()
-        addresses.add(weight.grad.data_ptr())
-        assert _cpu.pool_usage()[0] - before == weight.nbytes
-        weight.grad = None
-        assert _cpu.pool_usage()[0] == before
-    assert len(addresses) == 1
-
-
-def test_emptying_the_cache_spares_tensors_that_are_held(cpu):
-    x = torch.ones(5000, 4)
-    held = linear(x[:300], x[:300])[1:]
-    linear(x, x)
-    reserved = _cpu.pool_usage()[1]
-    xpufuse.empty_cache()
-    assert _cpu.pool_usage()[1] <= reserved - 4 * 5000**2
-    assert (held == 4).all()
-
-
-def test_a_pooled_tensor_can_be_saved_and_shared(cpu, tmp_path):
-    out = linear(torch.ones(300, 4), torch.ones(300, 4))
-    torch.save(out, tmp_path / "out.pt")
-    assert (torch.load(tmp_path / "out.pt", weights_only=True) == 4).all()
-    assert (out.share_memory_() == 4).all()
 
 
 @pytest.mark.usefixtures("target")

@@ -36,7 +36,8 @@ def failures_until_it_fits(name):
     for failures in itertools.count():
         xpufuse.empty_cache()
         assert _cpu.pool_usage() == (0, 0), f"{name} kept {_cpu.pool_usage()[0]} bytes"
-        ballast = _cpu.lend([(SEGMENT - failures * STEP) // 4], [1], torch.float32)
+        ballast = torch.empty(0)
+        _cpu.lend(ballast, SEGMENT - failures * STEP)
         try:
             with no_new_segment():
                 require_same_results(results_of(name, tensors), expected, f"of {name}")

@@ -27,6 +27,8 @@ class CpuBackend(Backend):
                 f"XPUFUSE_CPU_ISA is {chosen!r}, but this processor runs {', '.join(runnable)}"
             )
         self.detail = chosen or runnable[0]
+        with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+            self._can_lend = self.kernels.can_lend(torch.empty(123, device="cpu"))
         self._stream_of = functools.cache(
             lambda threads: self.kernels.make_stream(threads, self.detail)
         )
@@ -35,10 +37,13 @@ class CpuBackend(Backend):
         return self._stream_of(torch.get_num_threads())
 
     def empty(self, like: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-        if math.prod(shape) * like.element_size() < SMALLEST_POOLED_BYTES:
+        size = math.prod(shape) * like.element_size()
+        if size < SMALLEST_POOLED_BYTES or not self._can_lend:
             return like.new_empty_strided(shape, strides)
         # Lent memory, not a kept tensor: autograd copies a gradient that is held elsewhere.
-        return torch.utils.dlpack.from_dlpack(self.kernels.lend(shape, strides, like.dtype))
+        out = like.new_empty(0)
+        self.kernels.lend(out, size)
+        return out.as_strided_(shape, strides)
 
     def empty_cache(self) -> None:
         self.kernels.empty_pool()

@@ -5,6 +5,7 @@
 #include <span>
 #include <thread>
 
+#include "cpu/pool_patience.h"
 #include "xpufuse/cpu.h"
 
 namespace xpufuse::cpu {
@@ -57,6 +58,45 @@ TEST(BufferPool, StaysNearTheLargestUseAsSizesGrow) {
     EXPECT_EQ(pool_usage().reserved, bytes);
   }
   empty_pool();
+}
+
+TEST(BufferPool, GivesBackWhatLaterStepsDoNotUse) {
+  empty_pool();
+  buffer_pool().release(buffer_pool().allocate(300 * kMiB));
+  auto* kept = static_cast<char*>(buffer_pool().allocate(kMiB));
+  std::fill_n(kept, kMiB, 7);
+  for (int step = 0; step < 400; ++step) buffer_pool().release(buffer_pool().allocate(3 * kMiB));
+  EXPECT_LE(pool_usage().reserved, 4 * kMiB);
+  EXPECT_EQ(std::count(kept, kept + kMiB, 7), kMiB);
+  buffer_pool().release(kept);
+}
+
+Patience::Moment at(int seconds, std::int64_t allocations) {
+  return {Patience::Clock::time_point(std::chrono::seconds(seconds)), allocations};
+}
+
+TEST(Patience, RunsOutByEitherMeasure) {
+  const Patience patience;
+  EXPECT_FALSE(patience.has_run_out(at(0, 0), at(0, 100)));
+  EXPECT_TRUE(patience.has_run_out(at(0, 0), at(1, 0)));
+  EXPECT_TRUE(patience.has_run_out(at(0, 0), at(0, 1000)));
+}
+
+TEST(Patience, LearnsALoopsPeriodUpToALimit) {
+  Patience patience;
+  patience.gave_back(at(0, 0));
+  patience.took_page(at(4, 5000), kMiB);
+  EXPECT_FALSE(patience.has_run_out(at(4, 5000), at(12, 15000)));
+  EXPECT_TRUE(patience.has_run_out(at(4, 5000), at(15, 5000)));
+  patience.forget();
+  EXPECT_TRUE(patience.has_run_out(at(4, 5000), at(5, 5000)));
+}
+
+TEST(Patience, LearnsNothingFromAPageThatWasRightToGo) {
+  Patience patience;
+  patience.gave_back(at(0, 0));
+  patience.took_page(at(60, 5000), kMiB);
+  EXPECT_TRUE(patience.has_run_out(at(60, 5000), at(61, 5000)));
 }
 
 TEST(BufferPool, WorksAfterAnImpossibleRequest) {
