@@ -11,12 +11,14 @@ from xpufuse.backends import Backend
 from xpufuse.backends.base import Plan
 from xpufuse.ops import arguments
 from xpufuse.ops.activations import ACTIVATIONS, activate
+from xpufuse.ops.eligibility import any_requires_grad
 from xpufuse.ops.gradients import Gradients, filled
 from xpufuse.ops.layout import (
     as_if_dense,
     dense,
     dense_or_none,
     empty_like,
+    prefers_channels_last,
 )
 from xpufuse.ops.norms.aten import aten_weight, copied_by_aten, is_narrow
 from xpufuse.ops.operator import Implementation, Operator
@@ -185,7 +187,13 @@ def reference(
     eps: float,
     activation: str,
 ) -> Tensor:
-    normalized = torch.group_norm(x, groups, aten_weight(weight, bias), bias, eps)
+    weight = aten_weight(weight, bias)
+    trains_affine_alone = not x.requires_grad and any_requires_grad((weight, bias))
+    if trains_affine_alone and x.is_cpu and prefers_channels_last(x):
+        # In torch 2.5 the channels-last backward pass crashes unless it makes x's gradient.
+        normalized = dense(torch.group_norm(x.contiguous(), groups, weight, bias, eps), True)
+    else:
+        normalized = torch.group_norm(x, groups, weight, bias, eps)
     return activate(_shifted(normalized, shift), activation, residual)
 
 

@@ -22,6 +22,7 @@ from xpufuse.testing.conformance.loss_problems import head, loss
 from xpufuse.testing.conformance.problems import Function, Problem, Tensors, linear
 from xpufuse.testing.conformance.quantized_problems import Layer, quantized
 from xpufuse.testing.conformance.row_problems import embedding, norm, rotary, softmax
+from xpufuse.testing.conformance.tolerance import in_fp64
 
 section = Section("writes")
 
@@ -145,10 +146,9 @@ def _judge_one(
         undisturbed = ours()
     expected = undisturbed.gradients()
     if setting.dtype == torch.float32:
-        wide = {
-            n: t.cpu().double() if t.is_floating_point() else t.cpu() for n, t in tensors.items()
-        }
-        _require_close(expected, Trial(problem.stock, wide, needs, setting).gradients(), story)
+        wide = {n: in_fp64(t) if t.is_floating_point() else t.cpu() for n, t in tensors.items()}
+        exact = Trial(problem.stock, wide, needs, Setting(order=setting.order)).gradients()
+        _require_close(expected, exact, story)
 
     allowed = _allowed_writes(stock)
     try:
