@@ -1,33 +1,42 @@
 #include "cpu/kernels/winograd_tiles.h"
 
+#include "cpu/kernels/winograd_floors.h"
+
 namespace xpufuse::cpu::XPUFUSE_ISA::winograd {
 namespace {
 
 // The hardware cannot follow this many streams, so each access also fetches for a later one.
-template <class Transform>
+template <class Floor>
 XPUFUSE_INLINE void transform_vector(const float* from, Index row_stride, Index pixel_stride,
-                                     Index read_ahead, PointWalker<float> points,
-                                     Index write_ahead) {
+                                     Index read_ahead, PointWalker<float> points, Index write_ahead,
+                                     Reach reach) {
+  using Transform = typename Floor::Transform;
   const float* line = nullptr;
+  Floor magnitudes;
+  const auto write = [&](Vec value) XPUFUSE_INLINE_LAMBDA {
+    float* const point = points.next();
+    __builtin_prefetch(point + write_ahead, 0, 2);
+    store(point, value);
+  };
   transform_square<Transform>(
       [&](Index y, Index x) XPUFUSE_INLINE_LAMBDA {
         line = y == 0 ? from + x * pixel_stride : line + row_stride;
         asm("" : "+r"(line));
         if (x >= Transform::kFrom - kOutputSide) __builtin_prefetch(line + read_ahead, 0, 2);
-        return load(line);
+        const Vec value = load(line);
+        magnitudes.add(y, x, magnitude_bits(value));
+        return value;
       },
-      [&](Index /*y*/, Index /*x*/, Vec value) XPUFUSE_INLINE_LAMBDA {
-        float* const point = points.next();
-        __builtin_prefetch(point + write_ahead, 0, 2);
-        store(point, value);
-      });
+      [&](Index /*y*/, Index /*x*/, Vec value) XPUFUSE_INLINE_LAMBDA { write(value); });
+  write(magnitudes.floor(reach));
+  write(magnitudes.peak());
 }
 
-template <class Transform>
+template <class Floor>
 // NOLINTNEXTLINE(readability-function-cognitive-complexity): one loop nest, kept whole for speed.
-void transform_tile(const Tensor& image, Index first_channel, TileGrid::Corner corner,
+void transform_tile(const Tensor& image, Index first_channel, TileGrid::Corner corner, Reach reach,
                     const Spectrum& to, Index row) {
-  constexpr Index kFrom = Transform::kFrom;
+  constexpr Index kFrom = Floor::Transform::kFrom;
   const Index pixel = image.shape[1];
   const Index height = image.shape[2];
   const Index width = image.shape[3];
@@ -58,26 +67,40 @@ void transform_tile(const Tensor& image, Index first_channel, TileGrid::Corner c
               count > 0 ? pixels.load(at + (y * width + x) * pixel, count) : Vec{};
         }
       }
-      transform_vector<Transform>(
+      transform_vector<Floor>(
           whole ? pixels.floats() + at : reinterpret_cast<float*>(staged.data()),
           whole ? width * pixel : kFrom * kLanes, whole ? pixel : kLanes,
-          whole ? kOutputSide * pixel : 0, {group + lane, point_stride}, to.group);
+          whole ? kOutputSide * pixel : 0, {group + lane, point_stride}, to.group, reach);
     }
   }
 }
 
+template <class Floor>
+void transform_padded(const Tensor& x, Index first_channel, TileGrid::Corner corner,
+                      Conv2dGeometry::Pair padding, const Spectrum& to, Index row) {
+  const Reach reach{x.shape[2] + 2 * padding[0] - (kFilterSide - 1) - corner.top,
+                    x.shape[3] + 2 * padding[1] - (kFilterSide - 1) - corner.left};
+  transform_tile<Floor>(x, first_channel,
+                        {corner.sample, corner.top - padding[0], corner.left - padding[1]}, reach,
+                        to, row);
+}
+
 }  // namespace
 
-void transform_input(const Tensor& x, Index first_channel, TileGrid::Corner corner,
-                     Conv2dGeometry::Pair padding, const Spectrum& to, Index row) {
-  transform_tile<InputTransform>(x, first_channel,
-                                 {corner.sample, corner.top - padding[0], corner.left - padding[1]},
-                                 to, row);
+void transform_input(const Tensor& x, TileGrid::Corner corner, Conv2dGeometry::Pair padding,
+                     const Spectrum& to, Index row) {
+  transform_padded<WindowFloor>(x, 0, corner, padding, to, row);
+}
+
+void transform_saved_input(const Tensor& x, Index first_channel, TileGrid::Corner corner,
+                           Conv2dGeometry::Pair padding, const Spectrum& to, Index row) {
+  transform_padded<CentreFloor>(x, first_channel, corner, padding, to, row);
 }
 
 void transform_output_grad(const Tensor& grad, Index first_channel, TileGrid::Corner corner,
                            const Spectrum& to, Index row) {
-  transform_tile<OutputGradTransform>(grad, first_channel, corner, to, row);
+  const Reach reach{grad.shape[2] - corner.top, grad.shape[3] - corner.left};
+  transform_tile<GradFloor>(grad, first_channel, corner, reach, to, row);
 }
 
 }  // namespace xpufuse::cpu::XPUFUSE_ISA::winograd

@@ -27,6 +27,11 @@ struct TileGrid {
   }
 };
 
+// Two more matrices follow the points': the floors, which are multiplied like a point, and the
+// peaks.
+inline constexpr Index kFloors = kPoints;
+inline constexpr Index kPeaks = kPoints + 1;
+
 // One [rows][columns] matrix for each of the 36 points, with its columns in groups of `group`:
 // [point][column / group][row][column % group].
 struct Spectrum {
@@ -39,10 +44,13 @@ struct Spectrum {
   [[nodiscard]] Index point_stride() const {
     return (ceil_div(rows * round_up(columns, group), kLineFloats) | 1) * kLineFloats;
   }
-  [[nodiscard]] Index floats() const { return kPoints * point_stride(); }
+  [[nodiscard]] Index floats() const { return (kPeaks + 1) * point_stride(); }
   [[nodiscard]] Spectrum in(float* memory) const { return {memory, rows, columns, group}; }
   [[nodiscard]] float* at(Index row, Index column) const {
     return data + (column / group * rows + row) * group + column % group;
+  }
+  [[nodiscard]] float* peaks(Index row, Index column) const {
+    return at(row, column) + kPeaks * point_stride();
   }
 };
 
@@ -86,11 +94,14 @@ class PointReader {
   Index stride_, ahead_;
 };
 
-// Fills row `row` with the transform of the tile at `corner`, a column for each channel
-// from `first_channel` on. What lies
-// outside the image counts as zero. The input's tile starts `padding` above and left of the corner.
-void transform_input(const Tensor& x, Index first_channel, TileGrid::Corner corner,
-                     Conv2dGeometry::Pair padding, const Spectrum& to, Index row);
+// Fills row `row` with the transform of the tile at `corner`, a column for each channel from
+// `first_channel` on. What lies outside the image counts as zero. The input's tile starts `padding`
+// above and left of the corner.
+void transform_input(const Tensor& x, TileGrid::Corner corner, Conv2dGeometry::Pair padding,
+                     const Spectrum& to, Index row);
+// These two are for the weight's gradient, which needs other floors.
+void transform_saved_input(const Tensor& x, Index first_channel, TileGrid::Corner corner,
+                           Conv2dGeometry::Pair padding, const Spectrum& to, Index row);
 void transform_output_grad(const Tensor& grad, Index first_channel, TileGrid::Corner corner,
                            const Spectrum& to, Index row);
 

@@ -3,10 +3,13 @@
 // can cost as much as reading main memory.
 #include <limits>
 #include <numeric>
+#include <vector>
 
 #include "core/workspace.h"
+#include "cpu/kernels/unfolded.h"
 #include "cpu/kernels/winograd.h"
 #include "cpu/kernels/winograd_tiles.h"
+#include "cpu/kernels/winograd_weight_direct.h"
 #include "cpu/parallel.h"
 
 namespace xpufuse::cpu::XPUFUSE_ISA::winograd {
@@ -58,8 +61,8 @@ void multiply(const Block& block, const Spectrum& grads, const Spectrum& inputs,
   const auto [tiles, filters, channels] = block.size;
   const float* const right = inputs.at(0, block.first.channels);
   const Index register_tiles = ceil_div(filters, kTileRows) * ceil_div(channels, kTileColumns);
-  for (Index point = 0; point < kPoints; ++point) {
-    const Index next = std::min(point + 1, kPoints - 1);
+  for (Index point = 0; point <= kFloors; ++point) {
+    const Index next = std::min(point + 1, kFloors);
     Prefetcher prefetcher(
         {right + next * inputs.point_stride(), 4 * inputs.rows * round_up(channels, kTileColumns)},
         register_tiles, tiles);
@@ -129,9 +132,23 @@ struct Job {
   }
 };
 
+// `to` points at the block, in a matrix with that many channels.
+void add_floors(const Extent& size, const Spectrum& products, bool started, Elements to,
+                Index channels) {
+  const float* const floors = products.data + kFloors * products.point_stride();
+  for (Index row = 0; row < size.filters; ++row) {
+    for (Index column = 0; column < size.channels; column += kLanes) {
+      const Index at = row * channels + column;
+      const Index count = size.channels - column;
+      const Vec earlier = started ? to.load(at, count) : Vec{};
+      to.store(at, earlier + load(floors + row * products.group + column), count);
+    }
+  }
+}
+
 // Sums a share into `running`, a batch of tiles at a time; the last batch writes to `result`.
-void run_share(const Job& job, const Block& share, float* memory, Elements running,
-               Elements result) {
+void run_share(const Job& job, const Block& share, float* memory, Elements running, Elements result,
+               Bounds& bounds) {
   const Index batch = job.grads.rows;
   const Spectrum grads{memory, batch, share.size.filters, kGradGroup};
   const Spectrum inputs{memory + job.grads.floats(), batch, share.size.channels, kTileColumns};
@@ -142,9 +159,13 @@ void run_share(const Job& job, const Block& share, float* memory, Elements runni
     const Index tiles = std::min(batch, share.size.tiles - start);
     for (Index row = 0; row < tiles; ++row) {
       const auto corner = job.grid.corner(share.first.tiles + start + row);
-      transform_input(job.x, share.first.channels, corner, job.padding, inputs, row);
+      transform_saved_input(job.x, share.first.channels, corner, job.padding, inputs, row);
       transform_output_grad(job.grad_out, share.first.filters, corner, grads, row);
     }
+    // Of the shares that transform the same values, the first notes their peaks.
+    const auto [first_tile, first_filter, first_channel] = share.first;
+    if (first_channel == 0) add_peaks(grads, tiles, &bounds.grads[first_filter]);
+    if (first_filter == 0) add_peaks(inputs, tiles, &bounds.inputs[first_channel]);
     const Elements to = start + batch < share.size.tiles ? running : result;
     for (Index filter = 0; filter < share.size.filters; filter += products.rows) {
       for (Index channel = 0; channel < share.size.channels; channel += products.columns) {
@@ -154,6 +175,8 @@ void run_share(const Job& job, const Block& share, float* memory, Elements runni
         const Index at =
             job.layout.offset(share.first.filters + filter, share.first.channels + channel);
         add_to_filters(size, products, job.layout, start > 0 ? running + at : Elements(), to + at);
+        const Index pair = (first_filter + filter) * job.layout.channels + first_channel + channel;
+        add_floors(size, products, start > 0, Elements(&bounds.floors[pair]), job.layout.channels);
       }
     }
   }
@@ -171,11 +194,9 @@ void add_copies(const Stream& stream, const float* copies, Index count, const Te
   });
 }
 
-}  // namespace
-
-void weight_grad(const Stream& stream, const Tensor& x, const Tensor& grad_out,
-                 Conv2dGeometry::Pair padding, const Tensor& grad_weight) {
-  if (grad_weight.numel() == 0) return;
+// Returns the bounds of each share of the tiles.
+std::vector<Bounds> sum_tiles(const Stream& stream, const Tensor& x, const Tensor& grad_out,
+                              Conv2dGeometry::Pair padding, const Tensor& grad_weight) {
   const TileGrid grid(grad_out);
   const Extent all{grid.count, grad_out.shape[1], x.shape[1]};
   const Extent share = choose_share(all, stream.threads);
@@ -201,6 +222,10 @@ void weight_grad(const Stream& stream, const Tensor& x, const Tensor& grad_out,
   const bool copied = count.tiles > 1 || (grad_weight.dtype != DType::float32 && batch < all.tiles);
   const Index copy_floats = copied ? round_up(grad_weight.numel(), kLineFloats) : 0;
   const Workspace<float> copies(stream, count.tiles * copy_floats);
+  std::vector<Bounds> bounds;
+  bounds.reserve(count.tiles);
+  for (Index copy = 0; copy < count.tiles; ++copy)
+    bounds.emplace_back(stream, all.filters, all.channels);
 
   parallel_for(stream.threads, shares, [&](Index index, int /*thread*/) {
     const Index copy = index / (count.filters * count.channels);
@@ -211,9 +236,27 @@ void weight_grad(const Stream& stream, const Tensor& x, const Tensor& grad_out,
                       std::min(share.channels, all.channels - first.channels)};
     const Elements running = copied ? Elements(&copies[copy * copy_floats]) : Elements(grad_weight);
     run_share(job, {first, size}, &memory[index * job.floats()], running,
-              count.tiles > 1 ? running : Elements(grad_weight));
+              count.tiles > 1 ? running : Elements(grad_weight), bounds[copy]);
   });
   if (count.tiles > 1) add_copies(stream, copies.data(), count.tiles, grad_weight);
+  return bounds;
+}
+
+}  // namespace
+
+void weight_grad(const Stream& stream, const Tensor& x, const Tensor& grad_out,
+                 Conv2dGeometry::Pair padding, const Tensor& grad_weight) {
+  if (grad_weight.numel() == 0) return;
+  bool done = false;
+  if (is_sparse(x)) {
+    done = sum_directly(stream, x, grad_out, padding, nullptr, grad_weight);
+  } else {
+    const auto bounds = sum_tiles(stream, x, grad_out, padding, grad_weight);
+    const Doubts doubts(bounds);
+    done = !doubts.covers_everything() &&
+           sum_directly(stream, x, grad_out, padding, &doubts, grad_weight);
+  }
+  if (!done) unfolded::weight_grad(stream, x, grad_out, {.padding = padding}, grad_weight);
 }
 
 }  // namespace xpufuse::cpu::XPUFUSE_ISA::winograd

@@ -1,0 +1,56 @@
+#include "cpu/kernels/winograd_weight_bounds.h"
+
+namespace xpufuse::cpu::XPUFUSE_ISA::winograd {
+
+void add_peaks(const Spectrum& spectrum, Index tiles, ChannelPeaks* to) {
+  for (Index column = 0; column < spectrum.columns; column += kLanes) {
+    const float* const peaks = spectrum.peaks(0, column);
+    LanePeakSums sums;
+    Ints fractions{};
+    for (Index row = 0; row < tiles; ++row) {
+      const Vec peak = load(peaks + row * spectrum.group);
+      sums.add(peak);
+      fractions |= has_fraction(peak);
+    }
+    for (Index lane = 0; lane < std::min(kLanes, spectrum.columns - column); ++lane) {
+      to[column + lane].sums += sums[lane];
+      to[column + lane].has_fraction |= fractions[lane] != 0;
+    }
+  }
+}
+
+Doubts::Operand::Operand(std::span<const Bounds> shares,
+                         std::vector<ChannelPeaks> Bounds::* peaks) {
+  const Index channels = std::ssize(shares[0].*peaks);
+  scales.resize(round_up(channels, kLanes));
+  for (Index channel = 0; channel < channels; ++channel) {
+    ChannelPeaks all;
+    for (const Bounds& share : shares) {
+      all.sums += (share.*peaks)[channel].sums;
+      all.has_fraction |= (share.*peaks)[channel].has_fraction;
+    }
+    scales[channel] = all.sums.scale();
+    has_whole_channel |= !all.has_fraction && scales[channel] > 0;
+    is_usable &= !std::isnan(scales[channel]);
+  }
+}
+
+Doubts::Doubts(std::span<const Bounds> shares)
+    : shares_(shares), grads_(shares, &Bounds::grads), inputs_(shares, &Bounds::inputs) {}
+
+bool Doubts::covers_everything() const {
+  return !grads_.is_usable || !inputs_.is_usable ||
+         (grads_.has_whole_channel && inputs_.has_whole_channel);
+}
+
+unsigned Doubts::unproved(Index filter, Index channel) const {
+  const Index channels = std::ssize(shares_[0].inputs);
+  Vec floors{};
+  for (const Bounds& share : shares_) {
+    floors += Elements(share.floors.data()).load(filter * channels + channel, channels - channel);
+  }
+  const Vec error_scales = grads_.scales[filter] * load(&inputs_.scales[channel]);
+  return lanes_exceeding(error_scales, kMostOverFloors * floors);
+}
+
+}  // namespace xpufuse::cpu::XPUFUSE_ISA::winograd
