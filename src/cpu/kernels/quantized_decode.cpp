@@ -1,10 +1,13 @@
 #include "cpu/kernels/quantized_decode.h"
 
+#include <limits>
 #include <numeric>
 
 #include "core/workspace.h"
+#include "cpu/kernels/lanes.h"
 #include "cpu/kernels/output.h"
 #include "cpu/kernels/quantized_digits.h"
+#include "cpu/kernels/quantized_floats.h"
 #include "cpu/parallel.h"
 #include "math/activations.h"
 
@@ -17,41 +20,25 @@ constexpr Index kSharedBytes = 256 << 10;
 
 bool takes_digits(Quantization kind) { return kHasDigits && kind == Quantization::int4; }
 
-template <Quantization Kind>
-PanelSums multiply_floats(const float* x, Index runs_in_block, const QuantizedMatrix& weight,
-                          Index panel_index) {
-  constexpr Index kHalves = columns_in_word(Kind) / 4;
-  constexpr Index kWordsInRun = kRunColumns / columns_in_word(Kind);
+template <Quantization Kind, Scaling Scale>
+[[gnu::noinline]] PanelSums multiply_floats(const float* x, Index runs_in_block,
+                                            const QuantizedMatrix& weight, Index panel_index) {
   const Panel panel(weight, panel_index);
   PanelSums totals{};
   for_each_block(weight, runs_in_block,
                  [&](Index group, Index first, Index last) XPUFUSE_INLINE_LAMBDA {
                    panel.prefetch_tables(group);
-                   std::array<Ints, kPanelVectors> zeros;
+                   const PanelSums sums = multiply_block<Kind, Scale>(x, panel, group, first, last);
 #pragma GCC unroll 4
-                   for (Index v = 0; v < kPanelVectors; ++v) zeros[v] = panel.zeros(group, v);
-
-                   // Two chains for each vector keep the multiply-add units busy.
-                   std::array<PanelSums, 2> sums{};
-                   for (Index word = first * kWordsInRun; word < last * kWordsInRun; ++word) {
-                     panel.prefetch_codes(word);
-#pragma GCC unroll 2
-                     for (Index half = 0; half < kHalves; ++half) {
-                       const float* const factors = x + (word * kHalves + half) * 4;
-#pragma GCC unroll 4
-                       for (Index v = 0; v < kPanelVectors; ++v) {
-                         const auto levels = levels_of<Kind>(panel.words(word, v), half, zeros[v]);
-#pragma GCC unroll 4
-                         for (Index i = 0; i < 4; ++i) sums[i % 2][v] += levels[i] * factors[i];
-                       }
-                     }
-                   }
-#pragma GCC unroll 4
-                   for (Index v = 0; v < kPanelVectors; ++v) {
-                     totals[v] += (sums[0][v] + sums[1][v]) * panel.scales(group, v);
-                   }
+                   for (Index v = 0; v < kPanelVectors; ++v) totals[v] += sums[v];
                  });
   return totals;
+}
+
+bool is_finite(const PanelSums& sums) {
+  return std::ranges::all_of(sums, [](Vec each) {
+    return lanes_exceeding(magnitude(each), splat(std::numeric_limits<float>::max())) == 0;
+  });
 }
 
 // x as the kernels read it: in fp32 and padded to whole runs, and in digits.
@@ -85,18 +72,25 @@ class Rows {
   }
 
   [[nodiscard]] PanelSums times(Index row, const QuantizedMatrix& weight, Index panel) const {
+    const float* const x = &floats_[row * runs_ * kRunColumns];
+    std::optional<PanelSums> sums;
     if constexpr (kHasDigits) {
       if (takes_digits(weight.kind)) {
-        return multiply_digits(&digits_[row * runs_], runs_in_block_, weight, panel);
+        sums = multiply_digits(&digits_[row * runs_], x, runs_in_block_, weight, panel);
       }
     }
-    return visit_kind(weight.kind, [&](auto kind) {
-      return multiply_floats<kind()>(&floats_[row * runs_ * kRunColumns], runs_in_block_, weight,
-                                     panel);
-    });
+    if (!sums) sums = times_floats<Scaling::of_sums>(x, weight, panel);
+    return is_finite(*sums) ? *sums : times_floats<Scaling::of_levels>(x, weight, panel);
   }
 
  private:
+  template <Scaling Scale>
+  PanelSums times_floats(const float* x, const QuantizedMatrix& weight, Index panel) const {
+    return visit_kind(weight.kind, [&](auto kind) {
+      return multiply_floats<kind(), Scale>(x, runs_in_block_, weight, panel);
+    });
+  }
+
   Index runs_;
   Index runs_in_block_ = kMostRunsInBlock;
   float* floats_;

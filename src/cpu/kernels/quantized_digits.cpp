@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
-#include <limits>
+#include <numeric>
+
+#include "cpu/kernels/lanes.h"
+#include "cpu/kernels/quantized_floats.h"
 
 #ifdef XPUFUSE_DIGITS
 namespace xpufuse::cpu::XPUFUSE_ISA {
@@ -53,21 +56,34 @@ XPUFUSE_INLINE Ints four_digits(const std::int8_t* digits) {
   return Ints{} + word;
 }
 
-// The bits of the largest magnitude. As integers they put NaN above infinity.
+using LaneInts = std::array<std::int32_t, kLanes>;
+
 std::int32_t largest_bits(const float* x, Index count) {
   Ints largest{};
+  for (Index at = 0; at < count; at += kLanes)
+    largest = larger(largest, magnitude_bits(load(x + at)));
+  return std::ranges::max(cast_bits<LaneInts>(largest));
+}
+
+// Whether three quarters of the nonzero values would lose a whole digit to the largest.
+bool has_outlier(const float* x, Index count, std::int32_t largest) {
+  constexpr std::int32_t kInfinity = 0x7F800000;
+  const std::int32_t least = std::max(largest - (8 << 23), 1);
+  Ints balance{};
   for (Index at = 0; at < count; at += kLanes) {
-    const Ints bits = cast_bits<Ints>(load(x + at)) & 0x7FFFFFFF;
-    largest = bits > largest ? bits : largest;
+    const Ints bits = magnitude_bits(load(x + at));
+    balance += ((bits >= least) & 4) + (bits != 0);  // A true comparison is -1.
   }
-  return std::ranges::max(cast_bits<std::array<std::int32_t, kLanes>>(largest));
+  const auto lanes = cast_bits<LaneInts>(balance);
+  return largest >= kInfinity || std::reduce(lanes.begin(), lanes.end()) < 0;
 }
 
 void split_block(const float* x, Index runs, DigitRun* split) {
-  constexpr std::int32_t kInfinity = 0x7F800000;
   const std::int32_t largest = largest_bits(x, runs * kRunColumns);
+  split->has_outlier = has_outlier(x, runs * kRunColumns, largest);
+  if (split->has_outlier) return;
   // Rounding the top 1/128 of each binade up keeps the top digit below 128. The unit stays normal.
-  const std::int32_t exponent = std::max((std::min(largest, kInfinity) + 0x20000) >> 23, 23) - 22;
+  const std::int32_t exponent = std::max((largest + 0x20000) >> 23, 23) - 22;
   const auto inverse = cast_bits<float>((254 - exponent) << 23);
 
   Ints tops{};
@@ -83,8 +99,7 @@ void split_block(const float* x, Index runs, DigitRun* split) {
     tops += offset >> 16;
     rests += (offset & 0xFFFF) - 0x8080;
   }
-  split->unit = largest < kInfinity ? cast_bits<float>(exponent << 23)
-                                    : std::numeric_limits<float>::quiet_NaN();
+  split->unit = largest > 0 ? cast_bits<float>(exponent << 23) : 0;
   split->top_sum = sum_lanes(to_floats(tops));
   split->rest_sum = sum_lanes(to_floats(rests));
 }
@@ -123,6 +138,11 @@ XPUFUSE_INLINE void add_run(BlockSums& sums, const DigitRun& x, const Panel& pan
   }
 }
 
+[[gnu::noinline]] PanelSums multiply_outliers(const float* x, Panel panel, Index group, Index first,
+                                              Index last) {
+  return multiply_block<Quantization::int4>(x, panel, group, first, last);
+}
+
 }  // namespace
 
 void split_into_digits(const float* x, Index runs, Index runs_in_block, DigitRun* split) {
@@ -131,28 +151,48 @@ void split_into_digits(const float* x, Index runs, Index runs_in_block, DigitRun
   }
 }
 
-PanelSums multiply_digits(const DigitRun* x, Index runs_in_block, const QuantizedMatrix& weight,
-                          Index panel_index) {
+std::optional<PanelSums> multiply_digits(const DigitRun* x, const float* floats,
+                                         Index runs_in_block, const QuantizedMatrix& weight,
+                                         Index panel_index) {
+  // A block's rounding comes to some tens of steps, where a step is its unit times its scale. The
+  // |sums| of the blocks are a lower bound on the |products|, and usually 50 times this many steps.
+  constexpr float kFewestSteps = 0x1p20F;
   const Panel panel(weight, panel_index);
   PanelSums totals{};
+  PanelSums margins{};
+  const auto add = [&](Index v, Vec sum, Vec least) XPUFUSE_INLINE_LAMBDA {
+    totals[v] += sum;
+    margins[v] += magnitude(sum) - least;
+  };
   for_each_block(weight, runs_in_block,
                  [&](Index group, Index first, Index last) XPUFUSE_INLINE_LAMBDA {
                    panel.prefetch_tables(group);
+                   const DigitRun& block = x[first];
+                   if (block.has_outlier) [[unlikely]] {
+                     const PanelSums sums = multiply_outliers(floats, panel, group, first, last);
+#pragma GCC unroll 2
+                     for (Index v = 0; v < kPanelVectors; ++v) add(v, sums[v], Vec{});
+                     return;
+                   }
                    BlockSums sums{};
                    for (Index run = first; run < last; ++run)
                      add_run(sums, x[run], panel, run * kWordsInRun);
 
-                   // The zero point leaves the top digits' sum exactly, so a large mean in x
-                   // cancels no digits.
-                   const DigitRun& block = x[first];
+    // The zero point leaves the top digits' sum exactly, so a large mean in x
+    // cancels no digits.
 #pragma GCC unroll 2
                    for (Index v = 0; v < kPanelVectors; ++v) {
                      const Vec zeros = to_floats(panel.zeros(group, v));
                      const Vec top = to_floats(sums.tops[v]) - zeros * block.top_sum;
                      const Vec rest = to_floats(sums.rests[v]) - zeros * block.rest_sum;
-                     totals[v] += (top * 65536.0F + rest) * panel.scales(group, v) * block.unit;
+                     const Vec scales = panel.scales(group, v);
+                     add(v, (top * 65536.0F + rest) * scales * block.unit,
+                         magnitude(scales) * (kFewestSteps * block.unit));
                    }
                  });
+  for (const Vec margin : margins) {
+    if (lanes_exceeding(Vec{}, margin) != 0) return std::nullopt;
+  }
   return totals;
 }
 
