@@ -29,6 +29,7 @@ class Layer:
     scale_dtype: torch.dtype = torch.float16
     # Multiplies the scales, [rows, groups].
     factors: Tensor | float = 1.0
+    zero_columns: tuple[int, ...] = ()
     seed: int = 0
     # By device type, once made: the weight, and its values in fp32.
     made: dict[str, tuple[QuantizedWeight, Tensor]] = field(default_factory=dict, init=False)
@@ -46,6 +47,7 @@ class Layer:
         shape, size, count = (self.rows, self.columns), self.group_size, 1 << BITS[self.kind]
         codes = torch.randint(count, shape, generator=generator)
         if self.kind == "nf4":
+            codes[:, self.zero_columns] = NF4_LEVELS.index(0)
             absmax = 1 + torch.rand(math.ceil(codes.numel() / size), generator=generator)
             absmax *= torch.as_tensor(self.factors).flatten() / math.sqrt(self.columns)
             scales = absmax[torch.arange(codes.numel()) // size].view(shape)
@@ -61,6 +63,7 @@ class Layer:
         g_idx = torch.arange(self.columns) // size
         if self.shuffled:
             g_idx = torch.randint(table[1], g_idx.shape, generator=generator)
+        codes[:, self.zero_columns] = zeros[:, g_idx][:, self.zero_columns]
         weight = QuantizedWeight.from_integers(
             codes, scales, zeros, bits=BITS[self.kind], group_size=size, g_idx=g_idx
         )
@@ -91,6 +94,11 @@ class Quantized(Problem):
             residual=tensors.get("residual"),
             adapter=adapter,
         )
+
+    def of_magnitudes(self, tensors: Tensors) -> Tensor:
+        """The plain product, with the magnitudes of the weight's values."""
+        x = tensors["x"]
+        return F.linear(x, self.layer.made[x.device.type][1].to(x.dtype).abs())
 
     def _pre_activation(self, tensors: Tensors) -> Tensor:
         x = tensors["x"]

@@ -14,6 +14,8 @@ WINOGRAD_FLOOR = 5e-6
 # An L2 error is a root mean square. Rounding noise of the allowed size stays within this many of
 # them in every element, where one wrong element among millions does not.
 ELEMENT_DEVIATIONS = 6
+# The error that an fp32 element may have, as a share of its products' magnitudes, summed.
+FP32_SHARE_OF_PRODUCTS = 2e-5
 
 # A result: ours, PyTorch's, and PyTorch's in fp64.
 Three = tuple[Tensor, Tensor, Tensor]
@@ -66,11 +68,28 @@ def require_accurate(
     # The rule holds for an element too: PyTorch's large 16-bit weights also lose small steps.
     excess = errors[0] - torch.maximum(noise, 2 * own_errors[0])
     if excess.max() > 0:
-        index = tuple(int(each) for each in torch.unravel_index(excess.argmax(), exact.shape))
-        raise AssertionError(
-            f"{name}{list(index)} is {float(ours[index]):.9g} but should be "
-            f"{float(exact[index]):.9g} (PyTorch's is {float(stock[index]):.9g})"
-        )
+        raise AssertionError(_describe_worst(name, excess, (ours, stock, exact)))
+
+
+def require_elementwise(
+    name: str, ours: Tensor, stock: Tensor, exact: Tensor, products: Tensor
+) -> None:
+    """Each element is as near to `exact`, or else to PyTorch's, as its own `products` allow.
+
+    Those are the magnitudes of its terms, summed. So an element without any is exactly zero, and
+    one with only positive terms is positive. An infinity or a NaN must be the same one.
+    """
+    limits = torch.finfo(ours.dtype)
+    share = max(FP32_SHARE_OF_PRODUCTS, limits.eps)
+    allowed = share * products + limits.smallest_normal * (products > 0)
+    found = in_fp64(ours)
+    right = torch.zeros_like(found, dtype=torch.bool)
+    for true in (exact, in_fp64(stock)):
+        right |= ((found - true).abs() <= allowed) | (found == true) | found.isnan() & true.isnan()
+    if not right.all():
+        excess = ((found - exact).abs() / allowed).nan_to_num(math.inf).masked_fill(right, 0)
+        worst = _describe_worst(name, excess, (ours, stock, exact))
+        raise AssertionError(f"{worst}, and {int((~right).sum())} elements are wrong in all")
 
 
 def require_all_accurate(
@@ -91,3 +110,9 @@ def require_identical(name: str, actual: Tensor, expected: Tensor) -> None:
 
 def _describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+
+
+def _describe_worst(name: str, excess: Tensor, result: Three) -> str:
+    index = tuple(int(each) for each in torch.unravel_index(excess.argmax(), excess.shape))
+    ours, stock, exact = (f"{float(each[index]):.9g}" for each in result)
+    return f"{name}{list(index)} is {ours} but should be {exact} (PyTorch's is {stock})"
