@@ -17,6 +17,7 @@ from xpufuse.fusion.passes.borrowing import copy_borrowed
 from xpufuse.fusion.passes.casts import narrow_results
 from xpufuse.fusion.passes.chains import fuse_lone_chains, fuse_producers
 from xpufuse.fusion.passes.embeddings import pool_embeddings
+from xpufuse.fusion.passes.exposure import name_exposed_tensors
 from xpufuse.fusion.passes.formulas import replace_formulas
 from xpufuse.fusion.passes.gates import fuse_gated_mlps, fuse_gates
 from xpufuse.fusion.passes.layout import convert, convolutions_to_convert
@@ -74,6 +75,7 @@ def _run_passes(module: GraphModule, settings: Settings) -> None:
     convert(convolutions, changed=strides.hide(graph, convolutions))
     open_multi_head_attention(graph)
     use_quantized_forms(graph)
+    name_exposed_tensors(graph)
 
 
 def _for_aliased_inputs(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from xpufuse import functional
@@ -36,6 +37,9 @@ def fuse_adapters(graph: Graph) -> None:
         down: Any = up.args[0]
         if not isinstance(base, Node) or not _is_adapter(base, down, up):
             continue
+        # The operator scales the narrow value before it rounds it, which fp16 has no room for.
+        if scale != 1 and example(up).dtype == torch.float16:
+            continue
         layers = sorted((base, down))
         if any(each in step for step in steps for each in layers) or why_not_delay(layers, up):
             continue
@@ -48,7 +52,7 @@ def fuse_adapters(graph: Graph) -> None:
 
 
 def use_quantized_forms(graph: Graph) -> None:
-    """Runs last, since the other passes know the plain operators."""
+    """Runs late, since the other passes know the plain operators."""
     for node in graph.nodes:
         is_quantized = any(isinstance(example(each), Quantized) for each in node.all_input_nodes)
         if is_quantized and node.target in FORMS:
