@@ -1,6 +1,8 @@
 """optimize() and explain(). Dynamo loads on the first call, which keeps `import xpufuse` quick."""
 
 import platform
+import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -121,8 +123,8 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> "Explanation"
     observer = Observer(model)
     with attachment.attached(model), _state_kept(model), graphs_run_by(observer):
         model(*inputs, **keywords)
+        explanation = observer.finish(model)
 
-    explanation = observer.finish()
     console = Console(markup=False, highlight=False, emoji=False)
     for part in (*explanation.tables(), *explanation.notes):
         console.print(part)
@@ -133,9 +135,14 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> "Explanation"
 def _state_kept(model: nn.Module) -> Iterator[None]:
     buffers = [(each, each.clone()) for each in model.buffers() if not nn.parameter.is_lazy(each)]
     gpus = {each.device for each in model.parameters() if each.device.type in ("cuda", "xpu")}
+    numpy_random = sys.modules.get("numpy.random")
+    states = random.getstate(), numpy_random and numpy_random.get_state()
     try:
         with torch.random.fork_rng(gpus, device_type=next((gpu.type for gpu in gpus), "cuda")):
             yield
     finally:
+        random.setstate(states[0])
+        if numpy_random:
+            numpy_random.set_state(states[1])
         for buffer, value in buffers:
             buffer.data.copy_(value)

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from xpufuse.fusion.rewriting import rewrite
-from xpufuse.fusion.running import run
 from xpufuse.fusion.settings import Settings
+from xpufuse.fusion.unwinding import run_unwinding
 
 
 def xpufuse(
@@ -18,4 +19,6 @@ def xpufuse(
     """`options` are the fields of Settings."""
     with unset_fake_temporarily():  # Formulas are recognised by real values.
         rewrite(module, Settings(**options or {}))
-    return partial(run, module)
+    # Or its first call would go through a wrapper that prints each error, and drops its traceback.
+    _LazyGraphModule.force_recompile(module)
+    return partial(run_unwinding, module)

@@ -4,16 +4,19 @@ import itertools
 import sys
 import types
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, Self
 
 import torch
 from torch import nn
-from torch._dynamo.utils import counters
 
 from xpufuse.fusion.backend import xpufuse
+from xpufuse.fusion.checkpoints import oldest_graph_first
 from xpufuse.fusion.failures import state, warn_of
+from xpufuse.fusion.logits import is_recomputed
 from xpufuse.fusion.settings import Settings
+from xpufuse.fusion.tracing import Abandoned, Watch, current
 
 # Train and eval, with and without gradients, for one batch size, for any and for a single sample,
 # with room to spare. Past it, a new kind of call runs unchanged.
@@ -30,8 +33,14 @@ CONFIG = {
     "suppress_errors": True,
     # Our backward pass hands over each gradient as it is made, so DDP overlaps without cuts.
     "optimize_ddp": False,
+    # Or an `assert` on a tensor would raise another error, and on a GPU end the process.
+    "rewrite_assert_with_torch_assert": False,
 }
+if hasattr(torch._dynamo.config, "run_gc_after_compile"):
+    # It collects while the trace is still alive, which leaves that to a full collection.
+    CONFIG["run_gc_after_compile"] = False
 
+ABANDONED = object()
 
 _numbers = itertools.count()
 
@@ -53,27 +62,43 @@ class Capture:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.has_breaks = False
-        self._compiled: Callable[..., Any] | None = None
+        # Why some of their code is in no graph, in the order found.
+        self.refusals: dict[str, None] = {}
+        self._compiled: Any = None
 
-    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Takes the arguments of run_own_code."""
+    def __call__(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: Any, split: Callable[[], None]
+    ) -> Any:
+        """Takes the other arguments of run_own_code, and calls `split` if the module had better run
+        in parts. If nothing has run by then, the result is ABANDONED."""
         compiled = self._compiled = self._compiled or self._compile()
-        breaks = counters["graph_break"].total()
+        # A checkpoint must recompute a call as it was made, so one that has begun stays whole.
+        is_checkpointed = is_recomputed()
+        split_late = (lambda: None) if is_checkpointed else split
+        entry = compiled.__wrapped__.__code__
+        watch = Watch(entry, self.refusals, isinstance(module, nn.Sequential), split_late)
         failures: list[str] = []
-        outer, state.failures = state.failures, failures
+        outer = state.failures, current.watch
+        state.failures, current.watch = failures, watch
+        order = oldest_graph_first() if is_checkpointed else nullcontext()
         try:
-            with torch._dynamo.config.patch(CONFIG):
+            with torch._dynamo.config.patch(CONFIG), order:
                 result = compiled(module, *args, **kwargs)
+        except Abandoned:
+            result = ABANDONED
         except Exception:
             if failures:  # Dynamo has given up on this code for good, but the input was at fault.
                 self._compiled = None
             raise
         finally:
-            state.failures = outer
+            state.failures, current.watch = outer
+            watch.close()
         if failures:
             warn_of(module, failures)
-        self.has_breaks |= counters["graph_break"].total() != breaks
+        if result is ABANDONED:
+            split()
+        elif watch.wants_parts:
+            split_late()
         return result
 
     def _compile(self) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from rich.text import Text
 from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
 
+from xpufuse.fusion.forward import Forward
 from xpufuse.recording import Call, record
 
 _MOST_NAMES = 2
@@ -37,7 +38,7 @@ def _describe(call: Call) -> str:
 @dataclass
 class Explanation:
     entries: list[Entry] = field(default_factory=list)
-    # Graph breaks, the layout, and the layers that no graph holds.
+    # Graph breaks, uncaptured Python, the layout, and the layers that no graph holds.
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -100,7 +101,10 @@ class Observer:
             self._note(f"Channels-last is not used: {reason}.")
         return _Stepper(module, self).run(*args)
 
-    def finish(self) -> Explanation:
+    def finish(self, model: nn.Module) -> Explanation:
+        for forward in filter(None, map(Forward.of, model.modules())):
+            for reason in forward.refusals:
+                self._note(f"Some Python runs uncaptured: {reason}")
         if layers := [name for key, name in self.layers.items() if key in self.unseen]:
             self._note(
                 f"Layers that were not called, or not captured: {len(layers)} ({_list(layers)})"

@@ -1,7 +1,6 @@
 """What optimize() puts in place of a module's forward."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -10,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from xpufuse.fusion import caches, substitution
 from xpufuse.fusion.binding import BoundForward
-from xpufuse.fusion.capture import Capture, Captures, run_own_code
+from xpufuse.fusion.capture import ABANDONED, Capture, Captures, run_own_code
 from xpufuse.fusion.head import Head, current
 from xpufuse.fusion.regions import kind_of, structure_of
 from xpufuse.ops.eligibility import is_observed, why_transformed
@@ -26,6 +25,8 @@ class Forward(BoundForward):
     # The model's last Linear, which each module above it leaves to be called on its own.
     head: nn.Module | None = None
     is_root = True
+    # The values of `training` with which it could not be captured whole.
+    _refused_modes: frozenset[bool] = frozenset()
 
     def __init__(
         self,
@@ -43,24 +44,33 @@ class Forward(BoundForward):
         self._whole: Capture | None = None
         self._parts: list[Forward] = []
         self._must_split = self._uses_parts = False
+        self._refused_modes = frozenset()
 
     def uninstall(self) -> None:
         self._use_parts(False)
         super().uninstall()
 
-    def _use_parts(self, wanted: bool) -> None:
+    @property
+    def refusals(self) -> list[str]:
+        """Why some of the module's code is in no graph."""
+        return list(self._whole.refusals) if self._whole else []
+
+    def _use_parts(self, wanted: bool, to_the_leaves: bool = False) -> None:
         """While they are installed, Dynamo would tell each block from the others by them."""
         if wanted != self._uses_parts:
             self._uses_parts = wanted
             for part in self._parts:
-                (part._install_as_part if wanted else part.uninstall)()
+                if wanted:
+                    part._install_as_part(to_the_leaves)
+                else:
+                    part.uninstall()
 
-    def _install_as_part(self) -> None:
+    def _install_as_part(self, to_the_leaves: bool) -> None:
         self.install()
         # A model may call a grandchild, and never the child in between.
-        if self.captures and not self.is_repeated:
+        if self.captures and (to_the_leaves or not self.is_repeated):
             self._whole = self._whole or self._plan(self.captures)
-            self._use_parts(self._must_split)
+            self._use_parts(self._must_split or to_the_leaves, to_the_leaves)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.dtype is None:
@@ -97,34 +107,45 @@ class Forward(BoundForward):
         values = (*args, *kwargs.values())
         if self.is_repeated and not _are_values(values):
             return self._run_with_objects(whole, args, kwargs)
-        # Dynamo gives up on all of a Sequential if it cannot trace some of it.
-        is_lost = whole.has_breaks and isinstance(self.module, nn.Sequential)
-        self._use_parts(self._must_split or is_lost)
-        run = run_own_code if self._uses_parts else whole
-        return run(self.module, self.previous, *args, **kwargs)
+        return self._run_whole_or_in_parts(whole, args, kwargs)
+
+    def _run_whole_or_in_parts(self, whole: Capture, args: tuple[Any, ...], kwargs: Any) -> Any:
+        module = self.module
+        if not (self._must_split or module.training in self._refused_modes):
+            self._use_parts(False)
+            result = whole(module, (self.previous, *args), kwargs, self._split)
+            if result is not ABANDONED:
+                return result
+        self._use_parts(True, to_the_leaves=not self._must_split)
+        return run_own_code(module, self.previous, *args, **kwargs)
+
+    def _split(self) -> None:
+        self._refused_modes |= {self.module.training}
+        self._use_parts(True, to_the_leaves=True)
 
     def _run_with_objects(self, whole: Capture, args: tuple[Any, ...], kwargs: Any) -> Any:
         """Blocks share no graph if they are handed an object, unless it is an empty cache."""
         cache, *others = (each for each in (*args, *kwargs.values()) if not _are_values([each]))
 
-        def call(run: Callable[..., Any], instead: object) -> Any:
-            values = [instead if each is cache else each for each in args]
+        def call(instead: object, is_captured: bool = False) -> Any:
+            values = tuple(instead if each is cache else each for each in args)
             keywords = {name: instead if each is cache else each for name, each in kwargs.items()}
-            return run(self.module, self.previous, *values, **keywords)
+            if is_captured:
+                return self._run_whole_or_in_parts(whole, values, keywords)
+            return run_own_code(self.module, self.previous, *values, **keywords)
 
         # For a single token, graphs would cost more than they gain.
         is_one_token = bool(args) and isinstance(args[0], Tensor) and args[0].shape[1:-1] == (1,)
-        may_be_whole = not (is_one_token or others or self._must_split or whole.needs_cache)
+        is_split = self._must_split or self.module.training in self._refused_modes
+        may_be_whole = not (is_one_token or others or is_split or whole.needs_cache)
         if may_be_whole and self.position is not None and caches.is_empty(cache, self.position):
-            self._use_parts(False)
             try:
-                return caches.run_with_stand_in(
-                    cache, functools.partial(call, whole), functools.partial(call, run_own_code)
-                )
+                captured = functools.partial(call, is_captured=True)
+                return caches.run_with_stand_in(cache, captured, call)
             except caches.NeedsTheCache:
                 whole.needs_cache = True
         self._use_parts(not is_one_token)
-        return call(run_own_code, cache)
+        return call(cache)
 
     def _plan(self, captures: Captures) -> Capture:
         parts, self._must_split, head = structure_of(self.module)
@@ -146,6 +167,11 @@ class Forward(BoundForward):
         if getattr(module, "_is_replica", False):  # DataParallel makes them anew for every call.
             twin.captures = None
         return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state.pop("_refused_modes", None)  # The next capture finds them again, and says why.
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
