@@ -116,7 +116,7 @@ def test_a_forward_outlives_its_model():
 
 @pytest.mark.parametrize("name", ["optimized.pt", "ipex.pt"])
 def test_a_released_pickle_trains_on(name):
-    expected = torch.load(RELEASED / "expected.pt")
+    expected = torch.load(RELEASED / "expected.pt", weights_only=True)
     model, optimizer = torch.load(RELEASED / name, weights_only=False)
     optimizer.zero_grad()
     with xpufuse.record() as calls:

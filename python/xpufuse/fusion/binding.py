@@ -10,7 +10,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable
-from types import CodeType, MethodType
+from types import CodeType
 from typing import Any, Self
 
 import torch
@@ -97,8 +97,9 @@ class BoundForward:
             if self.previous is not None:
                 attributes["forward"] = self.previous
 
-    def _is_behind(self, attribute: object) -> bool:
-        return isinstance(attribute, MethodType) and attribute.__self__ is self
+    def _is_behind(self, attribute: Any) -> bool:
+        """Whether it is a method of ours. As Python exits, this module's globals may be gone."""
+        return type(attribute) is type(self._replicate) and attribute.__self__ is self
 
     def _copy_for(self, module: nn.Module) -> Self:
         twin = object.__new__(type(self))
