@@ -15,6 +15,8 @@ inline constexpr std::int64_t kUnbounded = -1;
 inline constexpr std::int64_t kMostAttentionTokens = (1 << 30) - 1;
 // For each query and head: the highest score, and 1 / the sum of exp(score - highest).
 inline constexpr std::int64_t kAttentionStats = 2;
+// In a word of dropout's mask. Key j has bit j % 32 of word j / 32, which is set if it survives.
+inline constexpr int kKeysPerWord = 32;
 // A token with this slot is not stored.
 inline constexpr std::int64_t kPaddingSlot = -1;
 
@@ -59,7 +61,7 @@ struct Attention {
   Tensor value{};
   AttentionMask mask{};
   Tensor slopes{};    // ALiBi's: optional, float32 [sequences, heads].
-  IndexTable seed{};  // Two 32-bit words, for dropout.
+  IndexTable seed{};  // Two 32-bit words, from which dropout's mask is computed.
   Sequences sequences{};
   float scale = 1;
   // How many keys a query sees before and after its own. Causal attention has right = 0.
@@ -67,6 +69,7 @@ struct Attention {
   std::int64_t right = kUnbounded;
   float softcap = 0;  // If positive, cap(x) = softcap · tanh(x / softcap).
   double dropout = 0;
+  IndexTable kept{};  // In place of a seed, a dense mask: int32 [batch · heads · queries, words].
 };
 
 // What decides whether a kernel pays. `queries` and `keys` are those of an average sequence.

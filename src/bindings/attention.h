@@ -51,13 +51,13 @@ struct nanobind::detail::type_caster<xpufuse::AttentionMask>
 namespace xpufuse::bindings {
 
 inline void bind_attention(nb::module_& module) {
-  // Python's AttentionArgs, whose last field only the plan needs.
-  using Fields =
-      std::tuple<Tensor, Tensor, Tensor, AttentionMask, Tensor, IndexTable, IndexTable, IndexTable,
-                 IndexTable, IndexTable, double, Index, Index, double, double, bool>;
+  // Python's AttentionArgs, whose last two fields no kernel needs.
+  using Fields = std::tuple<Tensor, Tensor, Tensor, AttentionMask, Tensor, IndexTable, IndexTable,
+                            IndexTable, IndexTable, IndexTable, IndexTable, double, Index, Index,
+                            double, double, bool, bool>;
   static constexpr auto attention_of = [](const Fields& fields) {
-    const auto& [query, key, value, mask, slopes, seed, query_starts, key_starts, lengths, blocks,
-                 scale, left, right, softcap, dropout, trains] = fields;
+    const auto& [query, key, value, mask, slopes, seed, kept, query_starts, key_starts, lengths,
+                 blocks, scale, left, right, softcap, dropout, trains, unfused] = fields;
     return Attention{query,
                      key,
                      value,
@@ -69,7 +69,8 @@ inline void bind_attention(nb::module_& module) {
                      left,
                      right,
                      static_cast<float>(softcap),
-                     dropout};
+                     dropout,
+                     kept};
   };
   using Outline =
       std::tuple<DType, Index, Index, Index, Index, Index, Index, bool, bool, bool, bool>;

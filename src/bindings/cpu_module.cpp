@@ -1,6 +1,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/attention_dropout.h"
 #include "bindings/buffer.h"
 #include "bindings/casters.h"
 #include "bindings/operators.h"
@@ -26,6 +27,7 @@ NB_MODULE(_cpu, module) {
   namespace cpu = xpufuse::cpu;
   xpufuse::bindings::bind_operators(module);
   xpufuse::bindings::bind_buffer(module);
+  xpufuse::bindings::bind_attention_dropout(module);
   nanobind::register_exception_translator(
       &xpufuse::bindings::translate_out_of_memory,
       nanobind::getattr(nanobind::module_::import_("torch"), "OutOfMemoryError").release().ptr());

@@ -78,6 +78,24 @@ void check_mask(const Checks& check, const Tensor& mask, const Tensor& query, co
   }
 }
 
+void check_dropout(const Checks& check, const Attention& attention) {
+  if (attention.dropout < 0 || attention.dropout > 1 || std::isnan(attention.dropout)) {
+    check.fail("dropout is " + std::to_string(attention.dropout) + " but must be from 0 to 1");
+  }
+  if (!attention.kept) {
+    if (attention.dropout > 0) check_table(check, "seed", attention.seed, 2);
+    return;
+  }
+  if (attention.query.rank != 4) check.fail("only dense attention takes dropout's mask");
+  const auto& shape = attention.query.shape;
+  check_table(check, "kept", attention.kept, shape[0] * shape[1] * shape[2], false);
+  if (attention.kept.is_int64 || attention.kept.columns * kKeysPerWord < attention.key.shape[2]) {
+    check.fail("kept has " + std::to_string(attention.kept.columns) +
+               " columns but must be int32, with a bit for each of " +
+               std::to_string(attention.key.shape[2]) + " keys");
+  }
+}
+
 void check_attention(const Checks& check, const Attention& attention, const Tensor& stats) {
   const std::int64_t sequences = check_sequences(check, attention);
   const Tensor& query = attention.query;
@@ -98,10 +116,7 @@ void check_attention(const Checks& check, const Attention& attention, const Tens
   if (attention.softcap < 0 || !std::isfinite(attention.softcap)) {
     check.fail("softcap is " + std::to_string(attention.softcap));
   }
-  if (attention.dropout < 0 || attention.dropout > 1 || std::isnan(attention.dropout)) {
-    check.fail("dropout is " + std::to_string(attention.dropout) + " but must be from 0 to 1");
-  }
-  if (attention.dropout > 0) check_table(check, "seed", attention.seed, 2);
+  check_dropout(check, attention);
   check.dtype("stats", stats, DType::float32);
   check.contiguous(
       "stats", stats,

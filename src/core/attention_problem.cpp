@@ -49,8 +49,8 @@ TokenRows TokenRows::of(const Tensor& tensor) {
 }
 
 AttentionProblem AttentionProblem::of(const Attention& attention) {
-  const auto& [query, key, value, mask, slopes, seed, tables, scale, left, right, softcap,
-               dropout] = attention;
+  const auto& [query, key, value, mask, slopes, seed, tables, scale, left, right, softcap, dropout,
+               kept] = attention;
   const auto size = [](const Tensor& tensor, int dim) {
     return static_cast<int>(tensor.shape[dim]);
   };
@@ -59,6 +59,7 @@ AttentionProblem AttentionProblem::of(const Attention& attention) {
   if (tables.block_tables && key_tokens > 0) {
     key_tokens = static_cast<int>(tables.block_tables.columns * key.shape[2]);
   }
+  const IndexTable& mask_or_seed = kept ? kept : seed;
   return {
       .dtype = query.dtype,
       .query = TokenRows::of(query),
@@ -68,11 +69,12 @@ AttentionProblem AttentionProblem::of(const Attention& attention) {
       .mask_dtype = mask.values.dtype,
       .mask_is_boolean = mask.is_boolean,
       .slopes = {slopes.data, slopes.strides[0], slopes.strides[1]},
-      .seed = dropout > 0 ? seed : IndexTable{},
+      .dropout = dropout > 0 ? mask_or_seed : IndexTable{},
       .query_starts = tables.query_starts,
       .block_tables = tables.block_tables,
       .key_counts = tables.block_tables ? tables.context_lengths : tables.key_starts,
       .is_dense = is_dense,
+      .has_dropout_mask = static_cast<bool>(kept),
       .sequences =
           tables.query_starts ? static_cast<int>(tables.query_starts.rows - 1) : size(query, 0),
       .heads = size(query, 1),

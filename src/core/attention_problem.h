@@ -75,10 +75,10 @@ struct AttentionProblem {
   DType mask_dtype;
   bool mask_is_boolean;
   TokenRows slopes;
-  IndexTable seed;
+  IndexTable dropout;  // Its mask or else its seed. Absent if nothing is dropped.
   IndexTable query_starts, block_tables;
   IndexTable key_counts;  // The keys' starts, or with block tables the context lengths.
-  bool is_dense;
+  bool is_dense, has_dropout_mask;
   int sequences, heads, key_heads, group, features, value_features;
   int query_tokens;  // Along the tensor's dimension.
   int key_tokens;    // The same, or as many as a sequence's blocks hold.

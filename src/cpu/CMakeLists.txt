@@ -53,7 +53,7 @@ endforeach()
 add_library(xpufuse_cpu_kernels STATIC ${kernels})
 set_target_properties(xpufuse_cpu_kernels PROPERTIES LINKER_LANGUAGE CXX)
 
-add_library(xpufuse_cpu SHARED buffer_pool.cpp parallel.cpp variant.cpp)
+add_library(xpufuse_cpu SHARED attention_dropout.cpp buffer_pool.cpp parallel.cpp variant.cpp)
 target_include_directories(xpufuse_cpu PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(xpufuse_cpu PRIVATE
   xpufuse_options $<LINK_LIBRARY:WHOLE_ARCHIVE,xpufuse_core,xpufuse_cpu_kernels> OpenMP::OpenMP_CXX)

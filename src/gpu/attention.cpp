@@ -56,7 +56,7 @@ void Operators::attention_forward(const Stream& stream, const Attention& attenti
   const AttentionProblem& problem = inputs.problem;
   if (problem.sequences == 0) return;
   const int most = problem.is_dense || problem.query_starts ? problem.query_tokens : 1;
-  const bool decodes = !stats && !problem.seed && can_decode(inputs.key) &&
+  const bool decodes = !stats && !problem.dropout && can_decode(inputs.key) &&
                        can_decode(inputs.value) && (!problem.is_dense || most <= kFewQueries);
   const int few = decodes ? std::min(most, kFewQueries) : 0;
   if (few > 0) attend_decoding(stream, inputs, few, Tokens::of(out));

@@ -135,12 +135,16 @@ XPUFUSE_DEVICE math::CappedScore<float> score_of(const AttentionProblem& problem
   return {capped.value + bias, capped.derivative};
 }
 
-// What dropout multiplies a weight by.
+// What dropout multiplies a weight by. The query and the key must lie in the sequence.
 XPUFUSE_DEVICE float dropout_factor(const AttentionProblem& problem, Index row, int key) {
-  if (!problem.seed) return 1;
+  if (!problem.dropout) return 1;
   const auto word = [](Index value) { return static_cast<std::uint32_t>(value); };
+  if (problem.has_dropout_mask) {
+    const std::uint32_t kept = word(problem.dropout.at(row, key / kKeysPerWord));
+    return (kept >> key % kKeysPerWord & 1U) == 0 ? 0 : problem.keep_scale;
+  }
   const auto numbers = math::DropoutRow<std::uint32_t>::of(
-      word(problem.seed.at(0)), word(problem.seed.at(1)), word(row), word(row >> 32));
+      word(problem.dropout.at(0)), word(problem.dropout.at(1)), word(row), word(row >> 32));
   return numbers.draw(key) < problem.drop_below ? 0 : problem.keep_scale;
 }
 

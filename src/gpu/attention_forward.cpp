@@ -58,8 +58,8 @@ struct AttendTiled {
       row.for_each_pair(keys, [&](int query, int key, int at) XPUFUSE_INLINE_LAMBDA {
         const float weight = exp_of(weights[at] - peak);
         total += weight;
-        weights[at] =
-            weight * dropout_factor(problem, problem.row(sequence, queries.head, query), key);
+        const Index number = problem.row(sequence, queries.head, query);
+        weights[at] = weights[at] == kHidden ? 0 : weight * dropout_factor(problem, number, key);
       });
       tile.mix(inputs.value, keys, task.slice, sums);
     }

@@ -180,6 +180,11 @@ TEST_P(AttentionTest, RefusesTensorsThatDoNotFit) {
   expect_refused({.query = other, .key = x, .value = x});
   expect_refused({.query = x, .key = x, .value = x, .mask = {other}});
   expect_refused({.query = x, .key = x, .value = x, .dropout = 0.5});
+  const IndexTable no_bits{x.data, false, 6, 0};
+  const IndexTable few_rows{x.data, false, 5, 1};
+  for (const IndexTable& kept : {no_bits, few_rows}) {
+    expect_refused({.query = x, .key = x, .value = x, .dropout = 0.5, .kept = kept});
+  }
 }
 
 XPUFUSE_ON_EVERY_TARGET(AttentionTest);

@@ -47,7 +47,7 @@ void Operators::attention_forward(const Stream& stream, const Attention& attenti
                                   const Tensor& out, const Tensor& stats) {
   const auto problem = AttentionProblem::of(attention);
   check_tables(stream, problem);
-  const int few = stats || problem.seed ? 0 : kFewQueries;
+  const int few = stats || problem.dropout ? 0 : kFewQueries;
   if (few > 0) attend_decoding(stream, problem, few, Tokens::of(out));
   for (int index = 0; index < problem.sequences; ++index) {
     if (problem.sequence(index).queries > few) {

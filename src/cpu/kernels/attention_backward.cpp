@@ -33,7 +33,11 @@ PanelRow differentiate(const QueryStats stats, TokenRange keys, float* scores, f
   for (int key = keys.first; key < keys.last; ++key) {
 #pragma GCC unroll 4
     for (Index v = 0; v < kTileVectors; ++v, at += kLanes) {
-      const Vec weight = exp_of(load(scores + at) - stats.highest[v]) * stats.normalizer[v];
+      // A query of NaN has such statistics, which must not reach the values that it cannot see.
+      const Vec score = load(scores + at);
+      const Vec weight = score == -math::kInfinity
+                             ? Vec{}
+                             : exp_of(score - stats.highest[v]) * stats.normalizer[v];
       const Vec factor = factors(key, v);
       const Vec grad = math::score_gradient(weight, load(grads + at) * factor - stats.mean_grad[v]);
       if (undropped != nullptr) store(undropped + at, weight);
@@ -149,16 +153,15 @@ class Backward {
     const TokenRange seen = problem_.keys_of(*panel.sequence, panel.queries);
     const bool has_every_key = seen.first / kBlockKeys == (seen.last - 1) / kBlockKeys;
     PanelRow sums;
-    if (problem_.seed) {
+    if (problem_.dropout) {
+      const PanelDropout dropout(problem_, panel, keys);
       sums = differentiate(stats_[index], keys, scores, grads, has_every_key ? undropped_ : nullptr,
-                           [dropout = PanelDropout(problem_, panel)](int key, Index vector) {
-                             return dropout.factors(key, vector);
-                           });
+                           [&](int key, Index vector) { return dropout.factors(key, vector); });
     } else {
       sums = differentiate(stats_[index], keys, scores, grads, nullptr,
                            [](int, Index) { return splat(1); });
     }
-    if (has_every_key) cancel_rounding(sums, keys, problem_.seed ? undropped_ : scores, grads);
+    if (has_every_key) cancel_rounding(sums, keys, problem_.dropout ? undropped_ : scores, grads);
     if (problem_.softcap > 0) {
       const Index first = row_of(keys.first);
       for (Index at = first; at < first + keys.size() * kTileColumns; at += kLanes) {

@@ -39,7 +39,7 @@ struct Softmax {
   }
 };
 
-void drop(const PanelDropout dropout, TokenRange keys, float* weights) {
+void drop(const PanelDropout& dropout, TokenRange keys, float* weights) {
   for (int key = keys.first; key < keys.last; ++key, weights += kTileColumns) {
     for (Index v = 0; v < kTileVectors; ++v) {
       store(weights + v * kLanes, load(weights + v * kLanes) * dropout.factors(key, v));
@@ -89,7 +89,7 @@ class Forward {
     adjust_scores(problem_, panel, keys, scores_, nullptr);
     float* const weights = scores_ + row_of(keys.first);
     const PanelRow kept = softmaxes_[index].absorb(weights, keys.size());
-    if (problem_.seed) drop({problem_, panel}, keys, weights);
+    if (problem_.dropout) drop({problem_, panel, keys}, keys, weights);
     values_.mix(keys, scores_, kept, sums_of(index));
   }
 

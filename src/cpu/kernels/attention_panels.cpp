@@ -137,16 +137,39 @@ void adjust_scores(const AttentionProblem& problem, const QueryPanel& panel, Tok
                 scores, hide);
 }
 
-PanelDropout::PanelDropout(const AttentionProblem& problem, const QueryPanel& panel)
-    : drop_below_(Ints{} + static_cast<int>(problem.drop_below)),
-      keep_scale_(splat(problem.keep_scale)) {
+PanelDropout::PanelDropout(const AttentionProblem& problem, const QueryPanel& panel,
+                           TokenRange keys)
+    : keep_scale_(splat(problem.keep_scale)) {
+  const Index first_row = problem.row(*panel.sequence, panel.head, panel.queries.first);
+  if (problem.has_dropout_mask) {
+    read(problem.dropout, first_row, panel.queries.size(), keys);
+  } else {
+    compute(problem, first_row, keys);
+  }
+}
+
+void PanelDropout::read(const IndexTable& mask, Index first_row, int queries, TokenRange keys) {
+  for (int key = keys.first / kKeysPerWord * kKeysPerWord; key < keys.last; key += kKeysPerWord) {
+    for (int i = 0; i < queries; ++i) {
+      kept_[word_of(key)][i / kLanes][i % kLanes] =
+          static_cast<std::uint32_t>(mask.at(first_row + i, key / kKeysPerWord));
+    }
+  }
+}
+
+void PanelDropout::compute(const AttentionProblem& problem, Index first_row, TokenRange keys) {
+  const IndexTable& seed = problem.dropout;
+  const auto drop_below = static_cast<int>(problem.drop_below);
   for (int vector = 0; vector < kTileVectors; ++vector) {
-    const Index first =
-        problem.row(*panel.sequence, panel.head, panel.queries.first) + vector * kLanes;
+    const Index first = first_row + vector * kLanes;
     const auto start = static_cast<std::uint32_t>(first);
     const Bits low = cast_bits<Bits>(counting_from(0)) + start;
     const Bits high = static_cast<std::uint32_t>(first >> 32) - cast_bits<Bits>(low < start);
-    rows_[vector] = math::DropoutRow<Bits>::of(problem.seed.at(0), problem.seed.at(1), low, high);
+    const auto rows = math::DropoutRow<Bits>::of(seed.at(0), seed.at(1), low, high);
+    for (int key = keys.first; key < keys.last; ++key) {
+      const Ints survives = cast_bits<Ints>(rows.draw(key)) >= drop_below;
+      kept_[word_of(key)][vector] |= cast_bits<Bits>(survives) & bit_of(key);
+    }
   }
 }
 

@@ -84,18 +84,25 @@ XPUFUSE_INLINE Index row_of(int key) { return key % kBlockKeys * kTileColumns; }
 void adjust_scores(const AttentionProblem& problem, const QueryPanel& panel, TokenRange keys,
                    float* scores, float* derivatives);
 
+// Dropout's mask for a panel of queries and some keys of one block.
 class PanelDropout {
  public:
-  PanelDropout(const AttentionProblem& problem, const QueryPanel& panel);
+  PanelDropout(const AttentionProblem& problem, const QueryPanel& panel, TokenRange keys);
 
   // What the weights of a key are multiplied by.
   [[nodiscard]] XPUFUSE_INLINE Vec factors(int key, Index vector) const {
-    return cast_bits<Ints>(rows_[vector].draw(key)) < drop_below_ ? Vec{} : keep_scale_;
+    return (kept_[word_of(key)][vector] & bit_of(key)) == 0U ? Vec{} : keep_scale_;
   }
 
  private:
-  std::array<math::DropoutRow<Bits>, kTileVectors> rows_;
-  Ints drop_below_;
+  static_assert(kBlockKeys % kKeysPerWord == 0);
+  static XPUFUSE_INLINE int word_of(int key) { return key % kBlockKeys / kKeysPerWord; }
+  static XPUFUSE_INLINE std::uint32_t bit_of(int key) { return 1U << key % kKeysPerWord; }
+
+  void read(const IndexTable& mask, Index first_row, int queries, TokenRange keys);
+  void compute(const AttentionProblem& problem, Index first_row, TokenRange keys);
+
+  std::array<std::array<Bits, kTileVectors>, kBlockKeys / kKeysPerWord> kept_{};
   Vec keep_scale_;
 };
 

@@ -18,6 +18,7 @@ from xpufuse.fusion.matching import (
     unwidened,
 )
 from xpufuse.fusion.nodes import arguments, dropout_arguments, example, same_sizes
+from xpufuse.switches import switches
 
 _NAME = "scaled_dot_product_attention"
 _OPTIONS = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None}
@@ -32,8 +33,9 @@ def fuse_attention(graph: Graph) -> None:
             query, key, value = found[:3]
             _emit(node, functional.scaled_dot_product_attention, query, key, value, options)
     for node in nodes_named(graph, "matmul", "bmm"):
-        # On CUDA we would call PyTorch's kernels, and lose the formula's second derivative.
-        if not example(node).is_cuda and (written := _written_out(node)):
+        # A GPU runs the formula's products on its matrix units. PyTorch's fused kernels would too,
+        # but they have no second derivative.
+        if _is_for_our_kernels(node) and (written := _written_out(node)):
             _emit(node, written_out_attention, *written)
 
 
@@ -43,10 +45,14 @@ def written_out_attention(*tensors: Any, **options: Any) -> Tensor:
         return functional.scaled_dot_product_attention(*tensors, **options)
 
 
+def _is_for_our_kernels(node: Node) -> bool:
+    return bool(switches.force_kernels if example(node).is_xpu else example(node).is_cpu)
+
+
 def _emit(end: Node, function: Any, query: Node, key: Node, value: Node, options: Any) -> None:
     heads = _unrepeated(key), _unrepeated(value)
-    # PyTorch's CUDA kernels take no mask with grouped heads.
-    if all(heads) and not example(end).is_cuda:
+    # With grouped heads, PyTorch's choice among its GPU kernels could be another.
+    if all(heads) and _is_for_our_kernels(end):
         grouped = {**options, "enable_gqa": True}
         agree = same_sizes(*(example(each).shape[:2] for each in heads))
         if agree and substitute(end, f"repeat + {_NAME}", function, query, *heads, **grouped):
@@ -87,6 +93,8 @@ def _written_out(node: Node) -> tuple[Node, Node, Node, dict[str, Any]] | None:
     weights = uncast(weights)
     options: dict[str, Any] = {"scale": 1.0}
     if isinstance(weights, Node) and (dropout := dropout_arguments(weights)):
+        if not example(node).is_cpu:  # There the draws depend on the weights' dtype.
+            return None
         weights, options["dropout_p"] = uncast(dropout[0]), dropout[1]
     if isinstance(weights, Node) and weights.target is functional.softmax:
         scores, given = weights.args[0], weights.kwargs

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from xpufuse.backends import Backend
 from xpufuse.fusion.nodes import arguments, example
-from xpufuse.ops.attentions.arguments import NO_TABLES, UNBOUNDED, scale_for
+from xpufuse.ops.attentions.arguments import NO_OPTIONS, NO_TENSORS, scale_for
 from xpufuse.ops.attentions.dense import scaled_dot_product_attention
 from xpufuse.ops.eligibility import KERNEL_DTYPES
 from xpufuse.switches import switches
@@ -42,7 +42,7 @@ def attention_into(
 ) -> Callable[[Tensor, Tensor, Tensor | None], object]:
     """A function of the keys, the values and the mask."""
     kernel, stream, results = backend.kernels.attention_forward, backend.stream(out), (out, None)
-    rest = None, None, *NO_TABLES, scale_for(query, scale), UNBOUNDED, UNBOUNDED, 0.0, 0.0, False
+    rest = *NO_TENSORS, scale_for(query, scale), *NO_OPTIONS
     device = out.device
 
     def attend(key: Tensor, value: Tensor, mask: Tensor | None) -> object:

@@ -13,6 +13,9 @@ Window = int | tuple[int | None, int | None] | None
 
 UNBOUNDED = -1
 NO_TABLES = (None, None, None, None)
+# What follows the mask among a kernel's arguments, and what follows the scale, in a plain call.
+NO_TENSORS = (None, None, None, *NO_TABLES)
+NO_OPTIONS = (UNBOUNDED, UNBOUNDED, 0.0, 0.0, False, False)
 
 
 class AttentionArgs(NamedTuple):
@@ -26,7 +29,9 @@ class AttentionArgs(NamedTuple):
     value: Tensor
     mask: Tensor | None = None
     slopes: Tensor | None = None
-    seed: Tensor | None = None  # Without one, dropout is PyTorch's.
+    # Dropout's mask follows from a seed, or is given as bits. With neither, PyTorch draws it.
+    seed: Tensor | None = None
+    kept: Tensor | None = None
     query_starts: Tensor | None = None
     key_starts: Tensor | None = None
     context_lengths: Tensor | None = None
@@ -37,6 +42,7 @@ class AttentionArgs(NamedTuple):
     softcap: float = 0.0
     dropout: float = 0.0
     trains: bool = False
+    unfused: bool = False  # Whether PyTorch is known to take its math path.
 
     @property
     def is_dense(self) -> bool:

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from xpufuse import backends, recording
 from xpufuse.backends.cpu import CpuBackend
-from xpufuse.ops.attentions.arguments import NO_TABLES, UNBOUNDED, scale_for
+from xpufuse.ops.attentions.arguments import NO_OPTIONS, NO_TENSORS, scale_for
 from xpufuse.ops.eligibility import any_requires_grad, why_not_eager
 from xpufuse.switches import switches
 
@@ -40,11 +40,9 @@ def decode(
     ):
         return None
     out = torch.empty_like(query)
-    options = scale_for(query, scale), UNBOUNDED, UNBOUNDED, 0.0, 0.0, False
+    args = *tensors, mask, *NO_TENSORS, scale_for(query, scale), *NO_OPTIONS
     try:
-        backend.kernels.attention_forward(
-            backend.stream(query), (*tensors, mask, None, None, *NO_TABLES, *options), (out, None)
-        )
+        backend.kernels.attention_forward(backend.stream(query), args, (out, None))
     except (ValueError, TypeError):
         return None
     return out

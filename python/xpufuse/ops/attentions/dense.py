@@ -1,6 +1,6 @@
 """dropout(softmax(query · keyᵀ · scale + mask)) · value"""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import torch
 import torch.nn.functional as F
@@ -10,18 +10,17 @@ from xpufuse.errors import ArgumentError
 from xpufuse.ops import memo
 from xpufuse.ops.arguments import autocast, autocast_dtype, describe
 from xpufuse.ops.attentions import arguments as shared
-from xpufuse.ops.attentions.arguments import NO_TABLES, UNBOUNDED, AttentionArgs, Window
+from xpufuse.ops.attentions.arguments import NO_TABLES, NO_TENSORS, AttentionArgs, Window
 from xpufuse.ops.attentions.decoding import decode
 from xpufuse.ops.attentions.dropout import draw_seed
+from xpufuse.ops.attentions.handover import takes_math_path, why_pytorchs
 from xpufuse.ops.attentions.operator import Attention
-from xpufuse.ops.attentions.shapes import as_batch, batch_shape
+from xpufuse.ops.attentions.shapes import as_batch, batch_shape, weights_shape
+from xpufuse.ops.attentions.stock_dropout import draw_kept
 from xpufuse.ops.dispatch import Router
-from xpufuse.ops.eligibility import PLAIN_TYPES, any_requires_grad, why_transformed
-from xpufuse.switches import switches
+from xpufuse.ops.eligibility import PLAIN_TYPES, any_requires_grad
 
 NAME = "scaled_dot_product_attention"
-# On CUDA, a window must hide all but one in so many keys for our kernel to be considered.
-NARROW_WINDOW = 16
 
 
 def scaled_dot_product_attention(
@@ -77,34 +76,43 @@ def scaled_dot_product_attention(
         raise ArgumentError(f"{NAME}: attn_mask is {describe(mask)} but query is {describe(query)}")
     batch = batch_shape(NAME, query, key, value, mask, enable_gqa)
 
-    objection = seed = None
-    if query.is_cuda and not switches.force_kernels and not _is_narrow(left, right, key.shape[-2]):
-        # Decided here, so that a compiler sees PyTorch's call, with PyTorch's dropout.
-        objection = "PyTorch's kernels use the tensor cores"
-    elif dropout and type(query) in PLAIN_TYPES and not why_transformed():
+    trains = any_requires_grad((query, key, value))
+    options = shared.scale_for(query, scale), left, right, 0.0, dropout, trains
+    args = AttentionArgs(query, key, value, mask, *NO_TENSORS, *options)
+    # PyTorch has no call with a window, where a draw for every pair would undo what it saves.
+    draws_as_stock = dropout > 0 and window is None
+    objection = why_pytorchs(args, draws_as_stock)
+    is_stock = window is None and not (is_causal and mask is not None)
+    if objection and is_stock and (dropout or batch is not None):
+        # Any change to the call could lead to another kernel, with other draws and roundings.
+        _router.operator.announce_declined(objection)
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+
+    seed = kept = None
+    if draws_as_stock and not objection:
+        kept = draw_kept(query, weights_shape(query, key, enable_gqa), dropout)
+        kept = (kept if batch is None else kept.expand(*batch, *kept.shape[-2:])).flatten(0, -2)
+    elif dropout and not objection:
         seed = draw_seed(query)
-    if mask is not None and mask.requires_grad and torch.is_grad_enabled():
-        objection = "the mask needs a gradient"
-    if batch is not None and objection is None:
+    own_dtype, unfused = query.dtype, False
+    if trains and is_stock and not objection:
+        unfused = dropout > 0 or batch is not None or takes_math_path(args)
+    if batch is not None:
         query, key, value, mask = as_batch(batch, query, key, value, mask)
 
-    scale = shared.scale_for(query, scale)
-    trains = any_requires_grad((query, key, value))
-    args = AttentionArgs(
-        query, key, value, mask, None, seed, *NO_TABLES, scale, left, right, 0.0, dropout, trains
-    )
-    (out,) = _router.route(args, objection, problem)
+    args = AttentionArgs(query, key, value, mask, None, seed, kept, *NO_TABLES, *options, unfused)
+    # Autocast would undo as_batch()'s widening.
+    with torch.autocast(query.device.type, enabled=False) if dtype else nullcontext():
+        (out,) = _router.route(args, objection, problem)
     assert out is not None
-    return out if batch is None or objection else out.view(*batch, *out.shape[-2:])
+    return out if batch is None else out.view(*batch, *out.shape[-2:]).to(own_dtype)
 
 
 def _is_bias(mask: Tensor | None) -> bool:
     """torch.nn.attention.bias.CausalBias has no values, and only PyTorch's function knows it."""
     return mask is not None and type(mask).__module__ == "torch.nn.attention.bias"
-
-
-def _is_narrow(left: int, right: int, keys: int) -> bool:
-    return UNBOUNDED not in (left, right) and (left + right + 1) * NARROW_WINDOW <= keys
 
 
 _router = Router(Attention(NAME))

@@ -1,4 +1,4 @@
-"""The mask of attention's dropout, as src/math/attention.h computes it from a seed."""
+"""Dropout for the calls that PyTorch lacks: a mask from a seed, as in src/math/attention.h."""
 
 import math
 from collections.abc import Sequence

@@ -24,7 +24,7 @@ class Attention(MultiOperator[AttentionArgs]):
     arguments = AttentionArgs
     tensor_schema = (
         *(f"Tensor {name}" for name in ("x", "key", "value")),
-        *(f"Tensor? {name}" for name in ("mask", "slopes", "seed", *TABLES)),
+        *(f"Tensor? {name}" for name in ("mask", "slopes", "seed", "kept", *TABLES)),
     )
     option_schema = (
         "float scale",
@@ -33,8 +33,9 @@ class Attention(MultiOperator[AttentionArgs]):
         "float softcap",
         "float dropout",
         "bool trains",
+        "bool unfused",
     )
-    any_dtype = ("mask", "seed", *TABLES)
+    any_dtype = ("mask", "seed", "kept", *TABLES)
     saved = 2  # The output in fp32, or None to stand for the output itself, and the statistics.
 
     def __init__(self, name: str, spells_out: bool = False) -> None:
@@ -158,9 +159,9 @@ def _keeps_wide_output(args: AttentionArgs) -> bool:
     x, key, value = args[:3]
     if x.dtype == torch.float32:
         return False
-    if not x.is_cpu or args.dropout or args.softcap or value.shape[-1] != x.shape[-1]:
+    if args.unfused or not x.is_cpu or args.dropout or args.softcap:
         return True
-    return any(each.stride(-1) != 1 for each in (x, key, value))
+    return value.shape[-1] != x.shape[-1] or any(each.stride(-1) != 1 for each in (x, key, value))
 
 
 def _with_tables_on_device(args: AttentionArgs) -> AttentionArgs:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from xpufuse.ops.attentions.arguments import UNBOUNDED, AttentionArgs
 from xpufuse.ops.attentions.dropout import kept
+from xpufuse.ops.attentions.stock_dropout import unpacked
+from xpufuse.ops.eligibility import any_requires_grad
 
 
 def attend(args: AttentionArgs, spelled_out: bool = False) -> Tensor:
@@ -52,10 +54,26 @@ def _attend_dense(
     args: AttentionArgs, offset: int, rows: Tensor | None, spelled_out: bool
 ) -> Tensor:
     """Query i stands at key i + offset."""
-    query, key, value = args.x, args.key, args.value
-    if spelled_out or args.softcap or args.seed is not None or args.slopes is not None:
+    has_mask_to_drop = args.seed is not None or args.kept is not None
+    if spelled_out or args.softcap or has_mask_to_drop or args.slopes is not None:
         return _spell_out(args, _bias(args, offset), rows)
-    is_triangle = args.left == UNBOUNDED and args.right == 0 and args.mask is None
+    query, key, value = args.x, args.key, args.value
+    mask, is_causal, grouped = stock_options(args, offset)
+    # PyTorch's CUDA kernel for fp32 and masks cannot share heads, and every score would be stored.
+    is_narrow, is_masked = query.element_size() == 2, mask is not None and not _is_triangle(args)
+    if grouped and query.is_cuda and (query.dtype == torch.float32 or is_masked):
+        if mask is not None and is_narrow and any_requires_grad((key, value)):
+            return attend_by_key_head(args, mask)
+        key, value, grouped = _for_each_head(query, key), _for_each_head(query, value), False
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, args.dropout, is_causal, scale=args.scale, enable_gqa=grouped
+    )
+
+
+def stock_options(args: AttentionArgs, offset: int = 0) -> tuple[Tensor | None, bool, bool]:
+    """`attn_mask`, `is_causal` and `enable_gqa`, with which PyTorch's function does the same."""
+    query, key, value = args.x, args.key, args.value
+    is_triangle = _is_triangle(args)
     is_causal = False
     if is_triangle and offset == 0:  # Only a branch resolves a SymBool.
         is_causal = True
@@ -70,13 +88,32 @@ def _attend_dense(
     elif not is_causal:
         mask = _bias(args, offset)
         mask = mask.view(1, -1) if mask is not None and mask.dim() < 2 else mask
-    # PyTorch's CUDA kernel for fp32 and masks cannot share heads, and every score would be stored.
-    is_masked = mask is not None and not is_triangle
-    if grouped and query.is_cuda and (query.dtype == torch.float32 or is_masked):
-        key, value, grouped = _for_each_head(query, key), _for_each_head(query, value), False
-    return F.scaled_dot_product_attention(
-        query, key, value, mask, args.dropout, is_causal, scale=args.scale, enable_gqa=grouped
+    return mask, is_causal, grouped
+
+
+def attend_by_key_head(args: AttentionArgs, mask: Tensor) -> Tensor:
+    """The query heads that share a key head become one long head.
+
+    Repeating the keys would round each copy's gradient to 16 bits before they are summed.
+    """
+    batch, heads, queries, features = args.x.shape
+    key_heads, keys = args.key.shape[1:3]
+    group = heads // key_heads
+    mask = mask[(None,) * (4 - mask.dim())]
+    if mask.shape[1] != 1 or mask.shape[2] != 1:
+        own_heads = 1 if mask.shape[1] == 1 else key_heads
+        mask = mask.expand(-1, own_heads * group, queries, keys)
+        mask = mask.reshape(mask.shape[0], own_heads, group * queries, keys)
+    query = args.x.reshape(batch, key_heads, group * queries, features)
+    out = F.scaled_dot_product_attention(
+        query, args.key, args.value, mask, args.dropout, scale=args.scale
     )
+    # Tokens before heads, as PyTorch's kernel lays them out.
+    return out.unflatten(2, (group, queries)).movedim(3, 1).flatten(2, 3).transpose(1, 2)
+
+
+def _is_triangle(args: AttentionArgs) -> bool:
+    return args.left == UNBOUNDED and args.right == 0 and args.mask is None
 
 
 def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:
@@ -126,9 +163,14 @@ def _spell_out(args: AttentionArgs, mask: Tensor | None, rows: Tensor | None) ->
             scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
         blind = (scores == -math.inf).all(-1, keepdim=True)
         weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-        if args.seed is None:
-            weights = F.dropout(weights, args.dropout)
-        else:
-            keep = kept(args.seed, args.dropout, weights.shape, rows)
-            weights = weights * keep * (1 / (1 - args.dropout) if args.dropout < 1 else 0)
-        return (weights @ value).to(args.x.dtype)
+        return (_dropped(args, weights, rows) @ value).to(args.x.dtype)
+
+
+def _dropped(args: AttentionArgs, weights: Tensor, rows: Tensor | None) -> Tensor:
+    if args.kept is not None:
+        keep = unpacked(args.kept, weights.shape[-1]).reshape(weights.shape)
+    elif args.seed is not None:
+        keep = kept(args.seed, args.dropout, weights.shape, rows)
+    else:
+        return F.dropout(weights, args.dropout)
+    return weights * keep * (1 / (1 - args.dropout) if args.dropout < 1 else 0)

@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from xpufuse.errors import ArgumentError
@@ -49,11 +50,28 @@ def batch_shape(
     return batch
 
 
+def weights_shape(query: Tensor, key: Tensor, grouped: bool) -> tuple[int, ...]:
+    """Of query · keyᵀ, which dropout sees before it is broadcast to the values' batch."""
+    of_keys = (*key.shape[:-3], 1) if grouped and key.dim() > 2 else key.shape[:-2]
+    of_queries = query.shape[:-2]
+    rank = max(len(of_queries), len(of_keys))
+    first, second = [(1,) * (rank - len(each)) + tuple(each) for each in (of_queries, of_keys)]
+    batch = [second[dim] if first[dim] == 1 else first[dim] for dim in range(rank)]
+    return *batch, query.shape[-2], key.shape[-2]
+
+
 def as_batch(
     batch: list[int], query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """As [batch, heads, tokens, features]. Autograd sums what is expanded here."""
+    """As [batch, heads, tokens, features], in fp32 at least, as on PyTorch's math path.
+
+    Autograd sums the gradients of what is expanded here, which must happen before they are rounded.
+    """
     *outer, heads = batch or [1]
+    wide = torch.promote_types(query.dtype, torch.float32)
+    query, key, value = [each.to(wide) for each in (query, key, value)]
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(wide)
 
     def merged(tensor: Tensor, heads: int) -> Tensor:
         matrix = tensor.shape[-2:]

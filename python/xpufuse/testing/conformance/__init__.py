@@ -9,6 +9,7 @@ A check raises AssertionError when it fails, and Skipped when it does not apply 
 from xpufuse.testing.conformance import (
     accuracy,
     attention,
+    attention_dropout,
     attention_sequences,
     autograd,
     batch_norm,
@@ -52,6 +53,7 @@ _MODULES = (
     writes,
     outputs,
     attention,
+    attention_dropout,
     attention_sequences,
     optimizers,
     compilation,

@@ -4,29 +4,26 @@ import math
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from xpufuse import functional
-from xpufuse.ops.attentions.dropout import draw_seed, kept
+from xpufuse.ops.attentions.arguments import AttentionArgs
+from xpufuse.ops.attentions.reference import attend_by_key_head
 from xpufuse.testing.conformance import tensors as of_tensors
-from xpufuse.testing.conformance.attention_problems import dense, stock_dense, varlen
-from xpufuse.testing.conformance.autograd import CHECKPOINTS
+from xpufuse.testing.conformance.attention_problems import as_stock_takes_it, dense, stock_dense
 from xpufuse.testing.conformance.cases import DTYPES, HALF_DTYPES
 from xpufuse.testing.conformance.check import Section, Target, require
 from xpufuse.testing.conformance.formula import Formula, add_hard_cases
 from xpufuse.testing.conformance.harness import (
     FORWARD,
     REFERENCE_FORWARD,
-    as_leaves,
     evaluate,
     expecting,
     require_same_results,
     run,
     verify,
 )
-from xpufuse.testing.conformance.problems import Tensors
+from xpufuse.testing.conformance.problems import Shape
 from xpufuse.testing.conformance.tolerance import require_identical
 
 section = Section("attention")
@@ -76,8 +73,6 @@ DECODING = {
     "bias": dense((1, 4, 2, 19), keys=45, mask=lambda: _noise(2, 45), window=(None, 30)),
 }
 SMALL = dense((2, 6, 19, 12), keys=23, key_heads=2, is_causal=True)
-ROWS = [(40, 40), (0, 3), (21, 130)]
-DROPPING = {"dense": dense((2, 2, 40, 16), keys=130), "varlen": varlen(ROWS, (4, 2), 16)}
 
 # PyTorch's fused kernel has neither second derivatives nor a forward mode.
 add_hard_cases(section, {"small": SMALL.but(theirs=partial(stock_dense, spelled_out=True))})
@@ -105,9 +100,9 @@ def few_keys_in_16_bits(target: Target, problem: Formula, dtype: torch.dtype) ->
 
 @section.check(DTYPES)
 def only_key_gets_no_gradient(target: Target, dtype: torch.dtype) -> None:
-    problem = dense((2, 3, 40, 7), window=1).but(dtype=dtype)
+    problem = dense((2, 3, 40, 7), window=1, dropout_p=0.3).but(dtype=dtype)
     with expecting(target, problem):
-        results = evaluate(partial(_seeded, problem, 0.3), problem.sample(target.device))
+        results = evaluate(problem.fused, problem.sample(target.device))
     for name in ("grad_x", "grad_key"):
         require(not results[name].any(), f"{name} should be all zeros")
 
@@ -151,6 +146,29 @@ def non_finite_stays_in_its_sample(target: Target, value: float, queries: int) -
             require_identical(f"{each} of the other sample", result[1], clean[each][1])
 
 
+@section.check({"nan": math.nan, "inf": math.inf})
+def non_finite_query_spares_the_values_it_cannot_see(target: Target, value: float) -> None:
+    problem = dense((1, 2, 70, 16), is_causal=True)
+    tensors = problem.sample(target.device)
+    clean = run(target, problem, tensors)["grad_value"]
+    tensors["x"][0, 0, 35, 3] = value
+    found = run(target, problem, tensors)["grad_value"]
+    require_identical("grad_value of the later keys", found[:, :, 36:], clean[:, :, 36:])
+
+
+@section.check({"tiled": 70, "decoding": 1}, {"boolean": False, "infinite": True})
+def huge_padding_changes_nothing(target: Target, queries: int, added: bool) -> None:
+    shown = (torch.arange(70) < 61)[None]
+    mask = torch.where(shown, 0, -math.inf) if added else shown
+    problem = dense((1, 2, queries, 16), keys=70, mask=lambda: mask)
+    needs = None if queries > 1 else ()
+    tensors = problem.sample(target.device)
+    clean = evaluate(problem.fused, tensors, needs)
+    for name in ("key", "value"):
+        tensors[name][:, :, 61:] = 1e30
+    require_same_results(evaluate(problem.fused, tensors, needs), clean, "with huge padding")
+
+
 @section.check()
 def transposed_views_are_not_copied(target: Target) -> None:
     tensors = {
@@ -161,24 +179,58 @@ def transposed_views_are_not_copied(target: Target) -> None:
         require(result.transpose(1, 2).is_contiguous(), f"{name} has strides {result.stride()}")
 
 
+# The query, the key, the value and the mask.
+BROADCAST: dict[str, tuple[Shape, ...]] = {
+    "matrices": ((20, 8), (30, 8), (30, 8), (20, 30)),
+    "no_batch": ((3, 20, 8), (3, 30, 8), (3, 30, 8), (3, 1, 30)),
+    "shared_query": ((20, 8), (6, 4, 3, 8), (6, 4, 3, 8), (1, 3)),
+    "shared_keys": ((2, 3, 20, 8), (1, 1, 30, 8), (1, 1, 30, 8), (2, 1, 1, 30)),
+    "values_with_a_batch": ((3, 20, 8), (3, 3, 8), (5, 3, 3, 8), (20, 3)),
+    "five_dimensions": ((2, 1, 3, 20, 8), (2, 3, 30, 8), (2, 3, 30, 8), (2, 1, 1, 20, 30)),
+}
+
+
+@section.check(BROADCAST, DTYPES)
+def broadcasting(target: Target, shapes: tuple[Shape, ...], dtype: torch.dtype) -> None:
+    verify(target, as_stock_takes_it(*shapes).but(dtype=dtype))
+
+
+@section.check(HALF_DTYPES)
+def shared_gradients_are_summed_before_rounding(target: Target, dtype: torch.dtype) -> None:
+    """The two samples' gradients nearly cancel, which would leave only their roundings."""
+    for shared in ("x", "key", "value"):
+        shapes = [(1 if each == shared else 2, 3, 20, 8) for each in ("x", "key", "value")]
+        problem = as_stock_takes_it(*shapes).but(dtype=dtype)
+        tensors = {n: t[:1].expand_as(t).clone() for n, t in problem.sample(target.device).items()}
+        tensors["grad"][1] *= -1.03
+        with sdpa_kernel(SDPBackend.MATH):
+            verify(target, problem, tensors)
+
+
+@section.check(HALF_DTYPES)
+def as_accurate_as_the_math_path(target: Target, dtype: torch.dtype) -> None:
+    """With values that are much alike, a rounded output would leave backward only noise."""
+    problem = as_stock_takes_it(*[(2, 2, 120, 8)] * 3).but(dtype=dtype)
+    tensors = problem.sample(target.device)
+    tensors["value"] += 8
+    with sdpa_kernel(SDPBackend.MATH):
+        verify(target, problem, tensors)
+
+
 @section.check(
-    {
-        "matrices": ((20, 8), (30, 8), (20, 30)),
-        "no_batch": ((3, 20, 8), (3, 30, 8), (3, 1, 30)),
-        "shared_keys": ((2, 3, 20, 8), (1, 1, 30, 8), (2, 1, 1, 30)),
-        "five_dimensions": ((2, 1, 3, 20, 8), (2, 3, 30, 8), (2, 1, 1, 20, 30)),
-    }
+    {"keys": (30,), "matrix": (20, 30), "by_sample": (2, 1, 20, 30), "by_head": (6, 1, 30)}
 )
-def broadcasting(target: Target, shapes: tuple[tuple[int, ...], ...]) -> None:
-    x, key, mask = shapes
-    out = (*torch.broadcast_shapes(x[:-2], key[:-2]), *x[-2:])
-    problem = SMALL.but(
-        shapes={"x": x, "key": key, "value": key, "fixed_attn_mask": mask, "grad": out},
-        options={},
-        ours=lambda x, **rest: functional.scaled_dot_product_attention(x, **rest),
-        theirs=lambda x, **rest: F.scaled_dot_product_attention(x, **rest),
+def heads_that_share_a_key_can_be_one(target: Target, mask: Shape) -> None:
+    """As they are for PyTorch's CUDA kernel, in 16 bits under a mask."""
+    problem = dense((2, 6, 20, 8), keys=30, key_heads=2, mask=lambda: _noise(*mask), scale=0.3)
+    joined = problem.but(
+        ours=lambda x, key, value, mask, scale: attend_by_key_head(
+            AttentionArgs(x, key, value, scale=scale), mask
+        )
     )
-    verify(target, problem)
+    tensors = problem.sample(target.device)
+    expected = evaluate(problem.stock, tensors)
+    torch.testing.assert_close(evaluate(joined.fused, tensors), expected, rtol=1e-5, atol=1e-5)
 
 
 @section.check()
@@ -214,36 +266,3 @@ def mismatches_are_named(target: Target) -> None:
         of_tensors.require_refused(SMALL, {**good, name: bad}, name, *words)
     for name, option in (("window", 0), ("window", (-2, 3)), ("dropout_p", 1.5)):
         of_tensors.require_refused(SMALL.but(options={name: option}), good, name, str(option))
-
-
-def _seeded(problem: Formula, p: float, tensors: Tensors) -> Tensor:
-    torch.manual_seed(3)
-    return problem.but(options={**problem.options, "dropout_p": p}).fused(tensors)
-
-
-@section.check(DROPPING, {"some": 0.3, "all": 1.0})
-def dropout(target: Target, problem: Formula, p: float) -> None:
-    tensors = problem.sample(target.device)
-    x = tensors["x"]
-    rows = x.shape[:3] if x.dim() == 4 else (x.shape[1], x.shape[0])
-    torch.manual_seed(3)
-    keep = kept(draw_seed(x).cpu(), p, (*rows, 130))
-    require(abs(float(keep.float().mean()) + p - 1) < 0.02, "dropout keeps the wrong share")
-    stock = problem.but(options={"factors": keep.double() / (1 - p) if p < 1 else keep}).stock
-    results = verify(target, problem, tensors, ours=partial(_seeded, problem, p), stock=stock)
-    again = problem.but(options={"dropout_p": p}).fused(tensors)
-    require(p == 1 or not torch.equal(again, results["out"]), "dropout repeats its mask")
-
-
-@section.check(CHECKPOINTS)
-def checkpoints_replay_dropout(target: Target, reentrant: bool) -> None:
-    problem = DROPPING["dense"]
-    tensors = problem.sample(target.device)
-    expected = evaluate(partial(_seeded, problem, 0.5), tensors)
-    leaves = as_leaves(tensors)
-    torch.manual_seed(3)
-    block = partial(functional.scaled_dot_product_attention, dropout_p=0.5)
-    out = checkpoint(block, *leaves.values(), use_reentrant=reentrant)
-    out.backward(tensors["grad"])
-    grads = {f"grad_{name}": each.grad for name, each in leaves.items() if each.grad is not None}
-    require_same_results(expected, {"out": out, **grads}, "when checkpointed")

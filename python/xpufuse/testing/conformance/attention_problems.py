@@ -9,14 +9,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from xpufuse import functional
 from xpufuse.ops.attentions.arguments import Window
+from xpufuse.ops.attentions.dropout import draw_seed, kept
 from xpufuse.testing.conformance.formula import Formula
 from xpufuse.testing.conformance.problems import Shape
 
 # Each sequence's numbers of queries and of keys.
 Lengths = Sequence[tuple[int, int]]
+
+_SEED = 3
 
 
 def dense(
@@ -37,6 +41,21 @@ def dense(
         ours=_our_dense,
         theirs=stock_dense,
         adjust=None if mask is None else lambda _: {"fixed_mask": mask()},
+    )
+
+
+def as_stock_takes_it(
+    x: Shape, key: Shape, value: Shape, mask: Shape | None = None, **options: Any
+) -> Formula:
+    """Of any ranks, with the very same arguments on both sides."""
+    batch = torch.broadcast_shapes(*(each[:-2] for each in (x, key, value)))
+    shapes = {"x": x, "key": key, "value": value, "grad": (*batch, x[-2], value[-1])}
+    return Formula(
+        "scaled_dot_product_attention",
+        shapes if mask is None else {**shapes, "fixed_attn_mask": mask},
+        options,
+        ours=lambda x, **rest: functional.scaled_dot_product_attention(x, **rest),
+        theirs=lambda x, **rest: F.scaled_dot_product_attention(x, **rest),
     )
 
 
@@ -64,6 +83,32 @@ def paged(
     problem = varlen(lengths, heads, features, **{"is_causal": True, **options})
     ours = partial(_our_paged, lengths, block_size, layout)
     return problem.but(operator="paged_attention", ours=ours)
+
+
+def with_dropout(problem: Formula, p: float, weights: Shape) -> Formula:
+    """PyTorch's side is given the mask that ours must draw, since fp64 on the CPU needs it too.
+
+    That is F.dropout's. Only for a call that PyTorch lacks does it follow from a seed.
+    """
+    is_stock = len(weights) == 4 and problem.options.get("window") is None
+    masks: list[Tensor] = []
+
+    def ours(x: Tensor, **arguments: Any) -> Tensor:
+        torch.manual_seed(_SEED)
+        if is_stock:
+            masks[:] = [F.dropout(torch.ones(weights, device=x.device), p).cpu() != 0]
+        else:
+            masks[:] = [kept(draw_seed(x).cpu(), p, weights)]
+        torch.manual_seed(_SEED)
+        with sdpa_kernel(
+            SDPBackend.MATH
+        ):  # A GPU's other kernels keep their dropout to themselves.
+            return problem.ours(x=x, **arguments, dropout_p=p)
+
+    def theirs(**arguments: Any) -> Tensor:
+        return problem.theirs(**arguments, factors=masks[0].double() / (1 - p or 1))
+
+    return problem.but(ours=ours, theirs=theirs)
 
 
 def starts(counts: Sequence[int], device: torch.device | str) -> Tensor:

@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpufuse.ops.attentions.dropout import draw_seed, kept
 from xpufuse.testing.conformance import attention_problems, views
-from xpufuse.testing.conformance.attention_problems import Lengths
-from xpufuse.testing.conformance.formula import Formula
+from xpufuse.testing.conformance.attention_problems import Lengths, with_dropout
 from xpufuse.testing.conformance.problems import Shape
 from xpufuse.testing.random_cases.case import Case, case_of
 from xpufuse.testing.random_cases.dice import Dice
@@ -41,7 +39,7 @@ def dense(dice: Dice) -> Case:
         **_options(dice, features),
     )
     if dice.chance(0.15):
-        problem = _with_dropout(problem, dice.pick(0.1, 0.5), (*x[:3], keys))
+        problem = with_dropout(problem, dice.pick(0.1, 0.5), (*x[:3], keys))
     return case_of(dice, problem, repeatable=problem.shapes)
 
 
@@ -52,7 +50,7 @@ def varlen(dice: Dice) -> Case:
     problem = attention_problems.varlen(lengths, heads, features, **options)
     if dice.chance(0.15):
         queries, keys = zip(*lengths, strict=True)
-        problem = _with_dropout(problem, 0.25, (heads[0], sum(queries), max(keys)))
+        problem = with_dropout(problem, 0.25, (heads[0], sum(queries), max(keys)))
     return case_of(dice, problem, repeatable=("x", "grad"))
 
 
@@ -110,19 +108,3 @@ def _mask(shape: Shape, kind: int, seed: int) -> Tensor:
     lengths = torch.randint(shape[-1] + 1, (*shape[:-1], 1), generator=generator)
     padding = torch.arange(shape[-1]) < lengths
     return (noise > -0.5, padding, noise, noise.where(padding, -math.inf))[kind]
-
-
-def _with_dropout(problem: Formula, p: float, weights: Shape) -> Formula:
-    """PyTorch's side is given the mask that ours draws."""
-    masks: list[Tensor] = []
-
-    def ours(x: Tensor, **arguments: Any) -> Tensor:
-        torch.manual_seed(0)
-        masks[:] = [kept(draw_seed(x).cpu(), p, weights)]
-        torch.manual_seed(0)
-        return problem.ours(x=x, **arguments, dropout_p=p)
-
-    def theirs(**arguments: Any) -> Tensor:
-        return problem.theirs(**arguments, factors=masks[0].double() / (1 - p))
-
-    return problem.but(ours=ours, theirs=theirs)
