@@ -1,7 +1,6 @@
 # Checks that take too long for CI.
 
-# docs/accuracy.md explains each of these seeds. They still run, and are printed and counted.
-RANDOM_CASES := -m xpufuse.testing.random_cases --known '2301 3801'
+RANDOM_CASES := -m xpufuse.testing.random_cases
 
 .PHONY: stress stress-sycl
 

@@ -1,17 +1,37 @@
-"""Breaks a kernel on purpose, to exercise the non-finite fallback."""
+"""Breaks a kernel on purpose, to exercise the non-finite fallback and the tests themselves."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from xpufuse.backends import backend_for
 
+# Spoils one of a kernel's results in place.
+Fault = Callable[[Tensor], object]
+
+
+def all_nan(result: Tensor) -> None:
+    result.fill_(torch.nan)
+
+
+def one_wrong_element(result: Tensor) -> None:
+    """The last is off by its own size and a typical element's."""
+    if result.numel():
+        last = result[(-1,) * result.dim()]
+        last += last.abs() + result.float().square().mean().sqrt()
+
+
+def last_bit_lost(result: Tensor) -> None:
+    """Makes the error of a correctly rounded result 2.6 times as large."""
+    result.view(torch.int16 if result.element_size() == 2 else torch.int32).bitwise_and_(~1)
+
 
 class _FaultyKernels:
-    def __init__(self, kernels: Any, broken: str) -> None:
-        self.kernels, self.broken = kernels, broken
+    def __init__(self, kernels: Any, broken: str, fault: Fault) -> None:
+        self.kernels, self.broken, self.fault = kernels, broken, fault
 
     def __getattr__(self, name: str) -> Any:
         kernel = getattr(self.kernels, name)
@@ -26,14 +46,14 @@ class _FaultyKernels:
             )
             for tensor in [results] if isinstance(results, Tensor) else results:
                 if tensor is not None:
-                    tensor.detach().fill_(float("nan"))
+                    self.fault(tensor.detach())
 
         return faulty
 
 
 @contextmanager
-def inject_fault(operator: str, device_type: str = "cpu") -> Iterator[None]:
-    """Makes a kernel return NaN inside the block, and reinstates it afterwards.
+def inject_fault(operator: str, device_type: str = "cpu", fault: Fault = all_nan) -> Iterator[None]:
+    """Makes a kernel spoil its results inside the block, and reinstates it afterwards.
 
     `operator` is named as record() names it: "linear", "conv2d_backward", "adam" and so on.
     """
@@ -46,7 +66,7 @@ def inject_fault(operator: str, device_type: str = "cpu") -> Iterator[None]:
     ]
     if not names:
         raise ValueError(f"there is no kernel for {operator!r}")
-    backend.kernels = _FaultyKernels(kernels, names[0])
+    backend.kernels = _FaultyKernels(kernels, names[0], fault)
     try:
         yield
     finally:

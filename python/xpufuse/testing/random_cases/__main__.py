@@ -4,6 +4,7 @@ import faulthandler
 import os
 import traceback
 from collections import Counter, defaultdict
+from itertools import product
 
 import rich
 import torch
@@ -13,38 +14,34 @@ from rich.table import Table
 from xpufuse import backends
 from xpufuse.backends.cpu import CpuBackend
 from xpufuse.testing.conformance import Target
-from xpufuse.testing.random_cases import FAMILIES, family_of, run_case
+from xpufuse.testing.random_cases import FAMILIES, run_case
 
-COLUMNS = ("kernels", "mixed", "reference", "known", "failed", "pooled")
+COLUMNS = ("kernels", "mixed", "reference", "failed", "pooled")
 
 
 def main(
-    count: int = 10_000,
+    count: int = typer.Option(400, help="Of each family."),
     first: int = 0,
     device: str = "cpu",
     family: str | None = typer.Option(None, help=f"Only those of: {', '.join(FAMILIES)}."),
-    known: str = typer.Option("", help="Seeds that may miss the accuracy rule, as in '7 12'."),
     verbose: bool = typer.Option(False, help="Print each seed before it runs, to find a crash."),
 ) -> None:
-    """Runs the cases from seed FIRST on, and exits non-zero if any fails."""
+    """Runs each family's cases from seed FIRST on, and exits non-zero if any fails."""
     if family is not None and family not in FAMILIES:
         raise typer.BadParameter(f"there is no family {family!r}")
     faulthandler.enable()
     device_type = torch.device(device).type
     builds = _builds(device_type)
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for seed in range(first, first + count):
-        if family not in (None, family_of(seed)):
-            continue
-        build = backends.loaded[device_type] = builds[seed // len(FAMILIES) % len(builds)]
+    for seed, name in product(range(first, first + count), [family] if family else FAMILIES):
+        build = backends.loaded[device_type] = builds[seed % len(builds)]
         if verbose:
-            print(seed, family_of(seed), build.detail, flush=True)
+            print(name, seed, build.detail, flush=True)
         try:
-            way, pooled = run_case(seed, Target(device, build.name))
-            counts[family_of(seed)].update({way: 1, "pooled": pooled})
+            way, pooled = run_case(name, seed, Target(device, build.name))
+            counts[name].update({way: 1, "pooled": pooled})
         except Exception as error:
-            is_known = isinstance(error, AssertionError) and str(seed) in known.split()
-            counts[family_of(seed)]["known" if is_known else "failed"] += 1
+            counts[name]["failed"] += 1
             traceback.print_exception(error, limit=-3, chain=False)
 
     counts["all"] = sum(counts.values(), Counter())

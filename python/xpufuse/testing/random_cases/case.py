@@ -8,20 +8,34 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from xpufuse.testing.conformance.chains import ChainProblem
 from xpufuse.testing.conformance.check import Target
-from xpufuse.testing.conformance.harness import fused_kernel_set_aside, three_ways
+from xpufuse.testing.conformance.harness import (
+    evaluate,
+    evaluate_exactly,
+    fused_kernel_set_aside,
+    three_ways,
+)
 from xpufuse.testing.conformance.problems import Function, Problem, Tensors
-from xpufuse.testing.conformance.tolerance import Results
+from xpufuse.testing.conformance.tolerance import Results, in_fp64
 from xpufuse.testing.random_cases.dice import Dice
 from xpufuse.testing.random_cases.layouts import before_a_closed_page, laid_out
 
 # Surrounds our side of a comparison.
 Watch = AbstractContextManager[object]
 
+NEARBY_INPUTS = 8
+
 
 class Case(Protocol):
     def compare(self, target: Target, draw: int, watch: Watch) -> Results:
         """Each `draw` has other values in the same shapes and layouts."""
+
+    def nearby_errors(self, target: Target) -> Tensors:
+        """PyTorch's largest error in each element, on inputs within a rounding of the first draw's.
+
+        Only a chain of steps can be steep enough to need them. Any other case gives none.
+        """
 
 
 Family = Callable[[Dice], Case]
@@ -45,6 +59,19 @@ class OperatorCase:
             ours, stock = cast(ours), cast(stock)
         with fused_kernel_set_aside(target, problem):
             return three_ways(problem, tensors, ours, stock, self.needs, watch)
+
+    def nearby_errors(self, target: Target) -> Tensors:
+        if not isinstance(self.problem, ChainProblem):
+            return {}
+        tensors, generator = self._tensors(target.device, 0), torch.Generator().manual_seed(0)
+        largest: Tensors = {}
+        for _ in range(NEARBY_INPUTS):
+            nudged = {name: _nudged(each, generator) for name, each in tensors.items()}
+            exact = evaluate_exactly(self.problem.stock, nudged, self.needs)
+            for name, result in evaluate(self.problem.stock, nudged, self.needs).items():
+                errors = (in_fp64(result) - exact[name]).abs()
+                largest[name] = errors.maximum(largest.get(name, errors))
+        return largest
 
     def __str__(self) -> str:
         tensors = [
@@ -98,6 +125,12 @@ def case_of(
     }
     needs = [name for name in needs if name not in frozen]
     return OperatorCase(problem, needs, dice.getrandbits(32), wide, autocast, repeated)
+
+
+def _nudged(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """Each element stays, or moves by about a unit in its last place."""
+    steps = torch.randint(-1, 2, tensor.shape, generator=generator)
+    return (in_fp64(tensor) * (1 + steps.double() * torch.finfo(tensor.dtype).eps)).to(tensor)
 
 
 def _repeat(tensor: Tensor, dim: int) -> Tensor:

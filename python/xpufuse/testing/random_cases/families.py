@@ -1,4 +1,4 @@
-"""Which case a seed stands for. Consecutive seeds take the families in turn."""
+"""The families of cases. Each has seeds of its own, so that a new one changes no other's cases."""
 
 from xpufuse.testing.random_cases import (
     attention,
@@ -40,9 +40,5 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def family_of(seed: int) -> str:
-    return [*FAMILIES][seed % len(FAMILIES)]
-
-
-def case_for(seed: int) -> Case:
-    return FAMILIES[family_of(seed)](Dice(seed))
+def case_for(family: str, seed: int) -> Case:
+    return FAMILIES[family](Dice(seed))

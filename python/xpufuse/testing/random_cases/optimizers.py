@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from xpufuse.testing.conformance import views
 from xpufuse.testing.conformance.check import Target
+from xpufuse.testing.conformance.problems import Tensors
 from xpufuse.testing.conformance.tolerance import Results
 from xpufuse.testing.conformance.training import Recipe, Run, train_three_ways
 from xpufuse.testing.random_cases.case import Case, Watch
@@ -24,6 +25,9 @@ class TrainingCase:
     def compare(self, target: Target, draw: int, watch: Watch) -> Results:
         recipe = replace(self.recipe, seed=draw)
         return train_three_ways(target, recipe, self._scenario, self.dtype, watch)
+
+    def nearby_errors(self, target: Target) -> Tensors:
+        return {}
 
     def _scenario(self, run: Run) -> Optimizer:
         dice = Dice(self.layout_seed)

@@ -11,13 +11,11 @@ from xpufuse.backends.cpu import CpuBackend
 from xpufuse.recording import Call, record
 from xpufuse.testing.conformance.check import Target, kernels_only, require
 from xpufuse.testing.conformance.harness import floor_for
-from xpufuse.testing.conformance.tolerance import Results, require_all_accurate
+from xpufuse.testing.conformance.tolerance import Results
+from xpufuse.testing.random_cases.case import Case
 from xpufuse.testing.random_cases.dice import Dice
-from xpufuse.testing.random_cases.families import FAMILIES, case_for, family_of
-
-# The error of a handful of numbers is luck, for PyTorch as for us. So a case that misses the rule
-# has its L2 errors measured over this many draws of its values. Its own elements are still judged.
-POOLED_DRAWS = 32
+from xpufuse.testing.random_cases.families import case_for
+from xpufuse.testing.random_cases.judging import draws_for, judge
 
 # Our kernels alone, ours with PyTorch's product or some of its steps, or PyTorch alone.
 Way = Literal["kernels", "mixed", "reference"]
@@ -28,10 +26,17 @@ class Outcome(NamedTuple):
     pooled: bool
 
 
-def run_case(seed: int, target: Target) -> Outcome:
+def run_case(family: str, seed: int, target: Target) -> Outcome:
     """Whatever it raises has a note that describes the case, and says how to run it again."""
-    case = case_for(seed)
     threads = Dice(~seed).pick(1, 1, 2, 2, 3, 4, 7, 16, 33, 64)
+    try:
+        return run(case_for(family, seed), target, threads)
+    except Exception as error:
+        error.add_note(f"To run it again: {_command(family, seed, target)}")
+        raise
+
+
+def run(case: Case, target: Target, threads: int = 1) -> Outcome:
     calls: list[Call] = []
 
     def compare(draw: int) -> Results:
@@ -40,24 +45,19 @@ def run_case(seed: int, target: Target) -> Outcome:
     try:
         with kernels_only(), _threads(1):
             first = compare(0)
-            way, floor = _way(target, calls), floor_for(calls)
-            try:
-                require_all_accurate(first, floor)
-            except AssertionError:
-                require_all_accurate(first, floor, [*map(compare, range(1, POOLED_DRAWS))])
-                return Outcome(way, pooled=True)
-            return Outcome(way, pooled=False)
+            draws = draws_for([exact.numel() for _, _, exact in first.values()])
+            others = map(compare, range(1, draws))
+            judge([first, *others], case.nearby_errors(target), floor_for(calls))
+            return Outcome(_way(target, calls), pooled=draws > 1)
     except Exception as error:
         ran = "; ".join(dict.fromkeys(map(str, calls)))
-        error.add_note(f"Case {seed}, {family_of(seed)} on {threads} threads: {case}\nRan {ran}")
-        error.add_note(f"To run it again: {_command(seed, target)}")
+        error.add_note(f"On {threads} threads: {case}\nRan {ran}")
         raise
 
 
 def run_family(name: str, target: Target, count: int) -> None:
     """The first cases of one family, of which PyTorch must not have done most."""
-    seeds = range([*FAMILIES].index(name), count * len(FAMILIES), len(FAMILIES))
-    ways = [run_case(seed, target).way for seed in seeds]
+    ways = [run_case(name, seed, target).way for seed in range(count)]
     require(2 * ways.count("reference") < count, f"the cases ran as {', '.join(ways)}")
 
 
@@ -102,9 +102,10 @@ def _stale_memory(target: Target) -> Iterator[None]:
         torch._C._set_deterministic_algorithms(before)
 
 
-def _command(seed: int, target: Target) -> str:
+def _command(family: str, seed: int, target: Target) -> str:
     backend = backend_for(target.device_type)
     setting = f"XPUFUSE_CPU_ISA={backend.detail} " if isinstance(backend, CpuBackend) else ""
     if target == Target("cpu", "sycl"):
         setting = "XPUFUSE_BACKEND=sycl "
-    return f"{setting}python -m {__package__} --device {target.device} --first {seed} --count 1"
+    options = f"--device {target.device} --family {family} --first {seed} --count 1"
+    return f"{setting}python -m {__package__} {options}"
