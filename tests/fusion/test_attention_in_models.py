@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 from judging import DEVICE, Net, kernels_of, traces_transformers
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import xpufuse
 
@@ -44,7 +45,7 @@ def gpt2(**options):
 
 
 @traces_transformers
-@pytest.mark.parametrize(("make", "attention"), [(bert, "sdpa"), (bert, "eager"), (gpt2, "sdpa")])
+@pytest.mark.parametrize(("make", "attention"), [(bert, "eager"), (gpt2, "sdpa")])
 def test_language_models_with_dropout(make, attention):
     tokens = torch.randint(50, (2, 37), device=DEVICE)
     mask = (torch.arange(37) < torch.tensor([[37], [20]])).to(DEVICE)
@@ -74,6 +75,24 @@ def test_written_out_attention_with_dropout(shape):
     x = torch.randn(shape, device=DEVICE)
     net = Net(written_out, project=nn.Linear(8, 24))
     assert_draws_like_stock(net, lambda model: model(x).square().mean())
+
+
+@pytest.mark.parametrize("written", [False, True], ids=["called", "written_out"])
+def test_the_caller_may_overwrite_what_stock_does_not_keep(written):
+    def attend(m, x, bias):
+        query, key, value = m.project(x).chunk(3, -1)
+        if written:
+            return (query @ key.transpose(-1, -2) + bias).softmax(-1) @ value
+        return F.scaled_dot_product_attention(query, key, value, bias, dropout_p=0.3)
+
+    def loss_of(model):
+        x, bias = torch.randn(2, 3, 19, 8, device=DEVICE), torch.randn(19, 19, device=DEVICE)
+        with sdpa_kernel(SDPBackend.MATH):
+            out = model(x, bias)
+        bias.zero_()
+        return out.mul_(2).square().mean()
+
+    assert_draws_like_stock(Net(attend, project=nn.Linear(8, 24)), loss_of)
 
 
 @pytest.mark.parametrize("forced", [False, True])

@@ -1,6 +1,6 @@
 """The one operator behind dense, variable-length and paged attention."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -63,6 +63,15 @@ class Attention(MultiOperator[AttentionArgs]):
     def to_save(self, args: AttentionArgs, results: Tensors) -> Tensors:
         out, wide, stats = results
         return super().to_save(args, (out, out if wide is None else wide, stats))
+
+    def borrowed(self, args: AttentionArgs) -> Collection[int]:
+        """PyTorch's math path keeps scaled copies, and its kernels make a boolean mask additive."""
+        if args.unfused:
+            return 0, 1, 2, 3
+        return (3,) if args.mask is not None and args.mask.dtype == torch.bool else ()
+
+    def borrowed_outputs(self, args: AttentionArgs) -> Collection[int]:
+        return (0,) if args.unfused and not _keeps_wide_output(args) else ()
 
     def empty_results(
         self, backend: Backend | None, args: AttentionArgs, training: bool

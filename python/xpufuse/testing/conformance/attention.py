@@ -5,12 +5,16 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from xpufuse.ops.attentions.arguments import AttentionArgs
 from xpufuse.ops.attentions.reference import attend_by_key_head
 from xpufuse.testing.conformance import tensors as of_tensors
-from xpufuse.testing.conformance.attention_problems import as_stock_takes_it, dense, stock_dense
+from xpufuse.testing.conformance.attention_problems import (
+    as_stock_takes_it,
+    dense,
+    on_math_path,
+    stock_dense,
+)
 from xpufuse.testing.conformance.cases import DTYPES, HALF_DTYPES
 from xpufuse.testing.conformance.check import Section, Target, require
 from xpufuse.testing.conformance.formula import Formula, add_hard_cases
@@ -23,7 +27,7 @@ from xpufuse.testing.conformance.harness import (
     run,
     verify,
 )
-from xpufuse.testing.conformance.problems import Shape
+from xpufuse.testing.conformance.problems import Shape, Tensors
 from xpufuse.testing.conformance.tolerance import require_identical
 
 section = Section("attention")
@@ -192,7 +196,7 @@ BROADCAST: dict[str, tuple[Shape, ...]] = {
 
 @section.check(BROADCAST, DTYPES)
 def broadcasting(target: Target, shapes: tuple[Shape, ...], dtype: torch.dtype) -> None:
-    verify(target, as_stock_takes_it(*shapes).but(dtype=dtype))
+    verify(target, on_math_path(as_stock_takes_it(*shapes)).but(dtype=dtype))
 
 
 @section.check(HALF_DTYPES)
@@ -200,21 +204,19 @@ def shared_gradients_are_summed_before_rounding(target: Target, dtype: torch.dty
     """The two samples' gradients nearly cancel, which would leave only their roundings."""
     for shared in ("x", "key", "value"):
         shapes = [(1 if each == shared else 2, 3, 20, 8) for each in ("x", "key", "value")]
-        problem = as_stock_takes_it(*shapes).but(dtype=dtype)
+        problem = on_math_path(as_stock_takes_it(*shapes)).but(dtype=dtype)
         tensors = {n: t[:1].expand_as(t).clone() for n, t in problem.sample(target.device).items()}
         tensors["grad"][1] *= -1.03
-        with sdpa_kernel(SDPBackend.MATH):
-            verify(target, problem, tensors)
+        verify(target, problem, tensors)
 
 
 @section.check(HALF_DTYPES)
 def as_accurate_as_the_math_path(target: Target, dtype: torch.dtype) -> None:
     """With values that are much alike, a rounded output would leave backward only noise."""
-    problem = as_stock_takes_it(*[(2, 2, 120, 8)] * 3).but(dtype=dtype)
+    problem = on_math_path(as_stock_takes_it(*[(2, 2, 120, 8)] * 3)).but(dtype=dtype)
     tensors = problem.sample(target.device)
     tensors["value"] += 8
-    with sdpa_kernel(SDPBackend.MATH):
-        verify(target, problem, tensors)
+    verify(target, problem, tensors)
 
 
 @section.check(
@@ -231,6 +233,20 @@ def heads_that_share_a_key_can_be_one(target: Target, mask: Shape) -> None:
     tensors = problem.sample(target.device)
     expected = evaluate(problem.stock, tensors)
     torch.testing.assert_close(evaluate(joined.fused, tensors), expected, rtol=1e-5, atol=1e-5)
+
+
+@section.check()
+def boolean_mask_may_be_overwritten(target: Target) -> None:
+    problem = TILED["padding"]
+    tensors = problem.sample(target.device)
+    expected = run(target, problem, tensors)
+
+    def attend_and_overwrite(leaves: Tensors) -> Tensor:
+        out = problem.fused(leaves)
+        leaves["fixed_mask"].fill_(True)
+        return out
+
+    require_same_results(evaluate(attend_and_overwrite, tensors), expected, "after the write")
 
 
 @section.check()

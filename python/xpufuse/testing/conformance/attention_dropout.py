@@ -100,6 +100,22 @@ def second_derivatives_use_the_same_mask(target: Target) -> None:
         )
 
 
+@section.check(DTYPES)
+def inputs_and_output_may_be_overwritten(target: Target, dtype: torch.dtype) -> None:
+    def overwriting(attend: Function, leaves: Tensors) -> Tensor:
+        given = {name: each.clone() for name, each in leaves.items()}
+        out = attend(given)
+        given["x"].zero_()
+        given["key"].zero_()
+        return out.mul_(2)
+
+    tensors = PLAIN.but(dtype=dtype).sample(target.device)
+    with sdpa_kernel(SDPBackend.MATH):
+        with expecting(target, PLAIN):
+            ours = _seeded(partial(overwriting, PLAIN.fused), tensors)
+        _require_stock_draws(ours, _seeded(partial(overwriting, PLAIN.stock), tensors))
+
+
 @section.check(slow=True)
 def compiled(target: Target) -> None:
     tensors = PLAIN.sample(target.device)

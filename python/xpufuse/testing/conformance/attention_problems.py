@@ -59,6 +59,14 @@ def as_stock_takes_it(
     )
 
 
+def on_math_path(problem: Formula) -> Formula:
+    def unfused(attend: Callable[..., Tensor], **arguments: Any) -> Tensor:
+        with sdpa_kernel(SDPBackend.MATH):
+            return attend(**arguments)
+
+    return problem.but(ours=partial(unfused, problem.ours), theirs=partial(unfused, problem.theirs))
+
+
 def varlen(lengths: Lengths, heads: tuple[int, int], features: int, **options: Any) -> Formula:
     queries, keys = map(sum, zip(*lengths, strict=True))
     x, key = (queries, heads[0], features), (keys, heads[1], features)
@@ -100,10 +108,8 @@ def with_dropout(problem: Formula, p: float, weights: Shape) -> Formula:
         else:
             masks[:] = [kept(draw_seed(x).cpu(), p, weights)]
         torch.manual_seed(_SEED)
-        with sdpa_kernel(
-            SDPBackend.MATH
-        ):  # A GPU's other kernels keep their dropout to themselves.
-            return problem.ours(x=x, **arguments, dropout_p=p)
+        # A GPU's other kernels keep their dropout to themselves.
+        return on_math_path(problem).ours(x=x, **arguments, dropout_p=p)
 
     def theirs(**arguments: Any) -> Tensor:
         return problem.theirs(**arguments, factors=masks[0].double() / (1 - p or 1))

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from xpufuse.ops.chains.steps import COMPARISONS, MEANINGS, OTHER
 from xpufuse.testing.conformance import batch_norm, chains, projections, views
+from xpufuse.testing.conformance.attention_problems import as_stock_takes_it, on_math_path
 from xpufuse.testing.conformance.cases import PATHS
 from xpufuse.testing.conformance.check import Section, Skipped, Target, require
 from xpufuse.testing.conformance.harness import FORWARD, expecting, fused_kernel_set_aside
@@ -203,6 +204,8 @@ OPERATORS: dict[str, Problem] = {
     "rms_norm": norm("rms_norm", (3, 5, 12)).without("residual"),
     "rms_norm_of_sum": norm("rms_norm", (3, 5, 12)),
     "softmax": softmax((3, 5, 12), (5, 12), learned=True),
+    "attention": on_math_path(as_stock_takes_it(*[(2, 3, 5, 8)] * 3, (5, 5))),
+    "attention_broadcast": on_math_path(as_stock_takes_it((5, 8), (3, 6, 8), (3, 6, 8))),
     "rotary": rotary((2, 3, 5, 8), (5, 8)),
     "rotary_per_pair": rotary((2, 3, 5, 8), (5, 4)),
     "cross_entropy": loss(9, 20),
