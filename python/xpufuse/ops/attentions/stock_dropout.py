@@ -16,14 +16,17 @@ KEYS_PER_WORD = 32
 
 
 def draw_kept(like: Tensor, shape: Sequence[int], p: float) -> Tensor:
-    """Leaves the generator as F.dropout would on fp32 weights of that shape, [..., keys].
+    """Leaves the generator as F.dropout would on weights of that shape, [..., keys].
 
     The result is int32 [..., words], as include/xpufuse/attention.h describes it.
     """
     if p == 1 or math.prod(shape) == 0:  # PyTorch draws nothing.
         return like.new_zeros((*shape[:-1], _words(shape[-1])), dtype=torch.int32)
     if not like.is_cpu:
-        return packed(torch.native_dropout(like.new_empty(shape, dtype=torch.float32), p, True)[1])
+        # A GPU deals its numbers out by the weights' dtype.
+        is_narrow = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+        weights = like.new_ones(shape, dtype=like.dtype if is_narrow else torch.float32)
+        return packed(F.dropout(weights, p) != 0)
     backend = None if is_observed() else backend_for("cpu")
     if isinstance(backend, CpuBackend) and _draws_as_pytorch_does(backend):
         kept = _draw_natively(backend, torch.default_generator, shape, p)
