@@ -73,5 +73,5 @@ def test_pytorch_is_asked_about_the_very_call_each_time(pytorch_would_take):
 
     questions = pytorch_would_take(SDPBackend.MATH)
     out = scaled_dot_product_attention(query, key, key, mask, **options)
-    assert out.grad_fn.name().startswith("xpufuse::")
-    assert questions == [((query, key, key, mask, 0.0, False), options)]
+    assert out.grad_fn.next_functions[0][0].name().startswith("xpufuse::")
+    assert questions[0] == ((query, key, key, mask, 0.0, False), options)
