@@ -92,6 +92,11 @@ PROGRAMS = {
     "a frozen head": ("h = m.linear(z); g = m.frozen(z)", "h, g"),
     "a norm beside a sum": ("h = m.rms_norm(x); g = x + y", "h, g"),
     "slices": ("h = m.thin(m.conv(x))", "h[:, 2:5], h[..., ::2], h[:, :1].expand(shape)"),
+    "a permuted batch norm": (
+        "h = m.batch_norm(x.mT); g = h.mT",
+        "(y.mT + h).tanh(), g * torch.rsqrt(g.pow(2).mean(-1, keepdim=True) + EPS)",
+    ),
+    "a dropout in place": ("h = F.dropout(m.linear(x), 0.5, inplace=True)", "h"),
     "one pixel": ("h = m.thin(m.conv(x).mean((2, 3), keepdim=True))", "F.interpolate(h, 4)"),
     "a copy that looks idle": ("h = m.linear(x).tanh() / 1", "h"),
     "padding": ("h = m.unpadded(F.pad(x, (1, 1, 1, 1)))", "h"),
@@ -213,6 +218,25 @@ def test_a_norm_that_the_loss_ignores_has_no_gradient():
 
     model = Net(lambda m, x: (m.norm(x), x + 1), norm=nn.RMSNorm(512))
     assert assert_like_stock(model, use) == [None]
+
+
+def test_an_input_may_be_updated_by_a_layer_that_reads_it_transposed():
+    def function(m, x):
+        x += m.layer(x.mT).mT
+        return x
+
+    judge(Net(function, layer=nn.Linear(196, 196)), torch.randn(8, 196, 256))
+
+
+def test_a_skip_may_be_overwritten_after_the_norm_that_adds_it():
+    def use(model):
+        x, skip = values(2, 16, 64, 32, 32)
+        out = model(x, skip := skip.clone())
+        skip.mul_(2)
+        return torch.autograd.grad(out, (x, model.norm.weight), out.detach())
+
+    model = Net(lambda m, x, skip: (m.norm(x) + skip).relu(), norm=nn.BatchNorm2d(64))
+    assert_like_stock(model, use)
 
 
 def test_a_widened_input_may_be_overwritten_before_backward():

@@ -168,7 +168,11 @@ def test_add_then_dropout():
     assert 0.7 < kept.float().mean() < 0.8
     torch.testing.assert_close(out, whole * kept / 0.75)
     torch.testing.assert_close(a.grad, kept / 0.75)
-    assert fused(xpufuse.explain(net, x, a)) == ["linear + add + dropout"]
+    torch.manual_seed(1)
+    expected = net.drop(whole)
+    torch.manual_seed(1)
+    torch.testing.assert_close(net(x, a), expected)
+    assert fused(xpufuse.explain(net, x, a)) == ["linear + add" + " + dropout" * x.is_cpu]
     assert fused(xpufuse.explain(net.eval(), x, a)) == ["linear + add"]
 
 

@@ -28,6 +28,7 @@ from xpufuse.fusion.nodes import (
     same_sizes,
 )
 from xpufuse.fusion.passes.borrowing import unsaved
+from xpufuse.fusion.passes.strides import has_unknown_strides
 from xpufuse.fusion.site import Site
 from xpufuse.ops.eligibility import KERNEL_DTYPES
 
@@ -125,6 +126,7 @@ def substitute(
     draws = (part for part in parts if may_draw(part))
     if (
         any(map(is_observable, parts))
+        or has_unknown_strides(end)
         or not all(map(_may_stay, parts - spared))
         or any(sets_a_mode(each) or writes(each) & read for each in passed)
         or any(may_draw(each) for draw in draws for each in passed if each > draw)

@@ -54,7 +54,7 @@ def _run_passes(module: GraphModule, settings: Settings) -> None:
     effects.name_results_of_in_place(graph)
     escapes.annotate(graph)
     replace_formulas(graph)
-    has_unknown_strides = strides.mark_unknown(graph)
+    is_misjudged = strides.mark_unknown(graph)
     fuse_norms(graph)
     fuse_rotations(graph)
     fuse_softmaxes(graph)
@@ -70,7 +70,7 @@ def _run_passes(module: GraphModule, settings: Settings) -> None:
     fuse_lone_chains(graph, settings)
     narrow_results(graph)
     copy_borrowed(graph)
-    layout = False if has_unknown_strides else settings.channels_last
+    layout = False if is_misjudged else settings.channels_last
     convolutions, module.meta["layout"] = convolutions_to_convert(graph, layout)
     convert(convolutions, changed=strides.hide(graph, convolutions))
     open_multi_head_attention(graph)

@@ -11,7 +11,7 @@ from xpufuse.fusion.passes.casts import is_only_rounded_to
 from xpufuse.fusion.passes.folding import fold_batch_norm, fold_padding, foldable_batch_norm
 from xpufuse.fusion.passes.producers import CONVOLUTIONS, NAMES, Producer, producer_of
 from xpufuse.fusion.passes.steps import COMPARISONS, NOTHING, step_of
-from xpufuse.fusion.passes.strides import is_in_order
+from xpufuse.fusion.passes.strides import has_unknown_strides, is_in_order
 from xpufuse.fusion.settings import Settings
 from xpufuse.fusion.site import Site
 from xpufuse.ops.activations import ACTIVATIONS
@@ -115,6 +115,8 @@ def _why_not(step: Step, node: Node, value: Node) -> str | None:
     operands = [example(each) for each in step if is_tensor(each)]
     if writes(node) and any(each.dtype != before.dtype for each in operands):
         return "it works in place on operands of different dtypes"
+    if has_unknown_strides(node) and node.all_input_nodes[0] is not value:
+        return "its result takes its strides from the other operand"
     # Our backward pass may read what PyTorch's has no need of.
     kept = {memory(each) for each in (node.all_input_nodes if step else [node])} - writes(node)
     if after.requires_grad and kept & written_after(node):
@@ -127,13 +129,15 @@ def _why_not_after(nodes: list[Node], step: Step, node: Node) -> str | None:
     if step is NOTHING:
         is_saved = example(node).requires_grad and operation(nodes[-1]) not in ("add", "sub")
         return "the caller may overwrite that copy" if is_saved and is_exposed(node) else None
-    # A dropout's numbers are dealt out in memory order, where ours follows the first input's.
-    if step[0] == "dropout" and not _keeps_its_order(nodes):
-        return "its input's strides are unusual"
-    return None
+    if step[0] != "dropout":
+        return None
+    if not example(node).is_cpu:
+        return "only PyTorch's own kernel draws its numbers on a GPU"
+    return None if _keeps_its_order(nodes) else "its numbers would be dealt out in another order"
 
 
 def _keeps_its_order(nodes: list[Node]) -> bool:
+    """Whether one call's value would lie in memory as the last of these does."""
     inputs = [] if operation(nodes[0]) in ("linear", "addmm", "mm") else nodes[0].all_input_nodes
     values = [example(each) for each in (*inputs, *nodes) if is_tensor(each)]
     return all(map(is_in_order, values)) or all(

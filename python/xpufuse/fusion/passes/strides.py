@@ -24,7 +24,7 @@ def hide(graph: Graph, converted: Collection[Node]) -> list[Node]:
     Memory whose strides could be noticed gets the old ones as soon as it is made. So its views
     are laid out as they would have been, and all its gradient passes through the same tensor.
     """
-    unknown = {node for node in graph.nodes if memory(node).meta.get("has_unknown_strides")}
+    unknown = set(filter(has_unknown_strides, graph.nodes))
     sources = {*converted, *filter(_may_choose_its_own, graph.nodes)} - unknown
     spread = _Spread(graph, sources, unknown, set())
     while noticed := spread.noticed_memory() - spread.pinned:
@@ -49,10 +49,16 @@ def mark_unknown(graph: Graph) -> bool:
     for node in graph.nodes:
         is_norm = operation(node) == "batch_norm" and is_tensor(node)
         is_wrong = is_norm and not has_memory_format(example(node))
-        if is_wrong or not unknown.isdisjoint(_sets_strides_of(node)):
+        inherited = [] if operation(node) == "layer_norm" else _sets_strides_of(node)
+        if is_wrong or not unknown.isdisjoint(inherited):
             unknown.add(node)
             memory(node).meta["has_unknown_strides"] = True
     return bool(unknown)
+
+
+def has_unknown_strides(node: Node) -> bool:
+    """Then they cannot be put back, so only a call that has PyTorch's own may take its place."""
+    return bool(memory(node).meta.get("has_unknown_strides"))
 
 
 def depends_on_strides(node: Node) -> bool:
