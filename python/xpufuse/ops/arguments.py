@@ -7,7 +7,7 @@ from torch import Tensor
 
 from xpufuse.errors import ArgumentError
 from xpufuse.ops.activations import ACTIVATIONS
-from xpufuse.ops.eligibility import KERNEL_DTYPES
+from xpufuse.ops.eligibility import KERNEL_DTYPES, device_type
 
 
 def describe(tensor: Tensor) -> str:
@@ -82,7 +82,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast gives products on x's device, if it is on."""
     if not torch._C._is_any_autocast_enabled():
         return None
-    device = x.device.type
+    device = device_type(x)
     # Dynamo in torch 2.5 cannot trace is_autocast_available.
     available = device in ("cpu", "cuda", "xpu") or torch.amp.is_autocast_available(device)
     if available and torch.is_autocast_enabled(device):

@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from xpufuse import recording
 from xpufuse.backends import Backend, backend_for
 from xpufuse.backends.base import ForNow, Plan
+from xpufuse.ops.eligibility import device_type
 from xpufuse.ops.finite import RETIRED, is_finite, is_kernel_at_fault, retire
 from xpufuse.ops.gradients import Gradients, Tensors
 from xpufuse.ops.memo import remember_declined
@@ -88,8 +89,7 @@ class Chooser(ABC, Generic[T, Results, Saved, Out]):
             self.decline_all(reason).announce(self.name)
 
     def choose(self, args: T) -> Choice:
-        x = args[0]
-        backend = backend_for("cpu" if x.is_cpu else x.device.type)
+        backend = backend_for(device_type(args[0]))
         if isinstance(backend, str):
             return self.decline_all(backend)
         declined: dict[str, str] = {}

@@ -71,7 +71,7 @@ class Derivative:
         needs = operator.needed(ctx.needs_input_grad[: self.inputs], grads)
         given = [each for each in grads if each is not None]
         # Only a second derivative sends a gradient to an intermediate value.
-        is_second = any(each is not None for each in of_intermediates)
+        is_second = len([each for each in arrived if each is not None]) > len(given)
         found = operator.passed_on(needs, grads)
         if found is None:
             found = [None] * self.inputs

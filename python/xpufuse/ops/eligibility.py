@@ -11,6 +11,11 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 MOST_DIMENSIONS = 5
 
 
+def device_type(tensor: Tensor) -> str:
+    """As tensor.device.type, which takes microseconds to spell the name."""
+    return "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
+
+
 def why_not_plain(tensors: Iterable[Tensor | None], any_dtype: Sequence[int] = ()) -> str | None:
     """Why these tensors need PyTorch's own operators. Dynamo can trace this.
 

@@ -51,7 +51,10 @@ def _is_exposed(tensor: Tensor) -> bool:
     exposed = _caller.exposed
     if exposed is None:
         return True
-    return any(torch._C._is_alias_of(tensor, each) for each in exposed.inputs)
+    for each in exposed.inputs:  # noqa: SIM110 (a generator takes twice as long)
+        if each is tensor or torch._C._is_alias_of(tensor, each):
+            return True
+    return False
 
 
 def with_copies(

@@ -18,10 +18,12 @@ from xpufuse.ops import arguments, memo
 from xpufuse.ops.activations import activate
 from xpufuse.ops.chains.pointwise import finish, followed_by
 from xpufuse.ops.chains.steps import Steps, checked_steps
+from xpufuse.ops.choice import Choice
 from xpufuse.ops.dispatch import Dispatcher
 from xpufuse.ops.eligibility import (
     MOST_DIMENSIONS,
     any_requires_grad,
+    device_type,
     is_lazy,
     is_observed,
     why_not_plain,
@@ -145,7 +147,7 @@ def _call_and_update(
     x, tensors = args.x, args[:7]  # Up to the residual.
     everything = (*tensors, running.mean, running.variance)
     objection = objection or why_not_plain(everything) or why_transformed()
-    if not objection and x.device.type not in LOADERS:
+    if not objection and device_type(x) not in LOADERS:
         objection = "there is no back end for the device"
     if objection:
         BATCH_NORM.announce_declined(objection)
@@ -162,7 +164,7 @@ def _call_and_update(
     if choice.implementation is None:
         BATCH_NORM.give_up(choice, key)
         return BATCH_NORM.reference(args, running)
-    choice = choice._replace(implementation=Fused(running))
+    choice = Choice(choice.declined, choice.kernel, choice.backend, Fused(running))
     if any_requires_grad(tensors):
         return _call.apply(*tensors, args, choice)
     return BATCH_NORM.infer(choice, args)

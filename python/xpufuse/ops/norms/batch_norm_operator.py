@@ -34,7 +34,7 @@ class BatchNormArgs(NamedTuple):
     activation: str
 
     def before_skip(self) -> "BatchNormArgs":
-        return self._replace(skip=None, activation="none")
+        return BatchNormArgs(*self[:3], None, *self[4:-1], "none")
 
     def fields(self, stats: Tensor | None) -> tuple[object, ...]:
         """The fields of the C++ BatchNorm."""
@@ -191,8 +191,8 @@ class BatchNorm(Operator[BatchNormArgs]):
         x, weight, bias = args.x, args.weight, args.bias
         return [
             empty_like(backend, x, args.channels_last) if needs[0] else None,
-            weight.new_empty(weight.shape) if needs[1] and weight is not None else None,
-            bias.new_empty(bias.shape) if needs[2] and bias is not None else None,
+            torch.empty_like(weight) if needs[1] and weight is not None else None,
+            torch.empty_like(bias) if needs[2] and bias is not None else None,
             empty_like(backend, x, args.channels_last) if needs[3] else None,
             None,
             None,

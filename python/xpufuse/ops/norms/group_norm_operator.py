@@ -122,12 +122,13 @@ class GroupNorm(Operator[GroupNormArgs]):
     def borrowed(self, args: GroupNormArgs) -> Collection[int]:
         """Backward makes the value before the activation again, from all four tensors."""
         x, weight = args.x, args.weight
-        positions = {0, 1}
-        if wants_gradient(x, weight, args.bias):
+        positions: tuple[int, ...] = (0, 1)
+        is_widened = args.out_dtype is not None and is_narrow(weight)
+        if wants_gradient(x, weight, args.bias) and not is_widened:
             # Only on a CPU does ATen take channels-last images as they are.
-            positions = {*copied_by_aten(x, weight, args.channels_last and x.is_cpu)}
-        if args.out_dtype is not None:
-            positions |= {at for at, each in enumerate((x, weight)) if is_narrow(each)}
+            positions = copied_by_aten(x, weight, args.channels_last and x.is_cpu)
+            if args.out_dtype is not None and is_narrow(x) and 0 not in positions:
+                positions = (0, *positions)
         return positions if args.activation == "none" else (*positions, 2, 3)
 
     def reference(self, args: GroupNormArgs) -> Tensor:
@@ -171,7 +172,9 @@ class GroupNorm(Operator[GroupNormArgs]):
         return [
             empty_like(backend, args.x, args.channels_last) if needs[0] else None,
             *(
-                each.new_empty(each.shape) if need and each is not None else None
+                torch.empty_like(each, memory_format=torch.contiguous_format)
+                if need and each is not None
+                else None
                 for each, need in zip(args.affine, needs[1:], strict=True)
             ),
         ]

@@ -216,7 +216,9 @@ class RowNorm(MultiOperator[RowNormArgs]):
             grad_x,
             grad_residual,
             *(
-                each.new_empty(each.shape) if need and each is not None else None
+                torch.empty_like(each, memory_format=torch.contiguous_format)
+                if need and each is not None
+                else None
                 for each, need in zip((args.weight, args.bias), needs[2:], strict=True)
             ),
         ]
