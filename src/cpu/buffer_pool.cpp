@@ -97,7 +97,7 @@ class BufferPool final : public Allocator {
     usage_.in_use -= block->second.bytes;
     block->second.free = true;
     const Moment moment = now();
-    std::byte* const start = block->first;
+    const std::byte* start = block->first;
     for (Page& page : pages_of(block->second.segment, start, start + block->second.bytes)) {
       page.last_use = moment;
     }

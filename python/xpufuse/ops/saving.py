@@ -52,7 +52,7 @@ def _is_exposed(tensor: Tensor) -> bool:
     if exposed is None:
         return True
     for each in exposed.inputs:  # noqa: SIM110 (a generator takes twice as long)
-        if each is tensor or torch._C._is_alias_of(tensor, each):
+        if each is tensor or torch._C._is_alias_of(tensor, each):  # type: ignore[attr-defined]
             return True
     return False
 

@@ -36,7 +36,7 @@ def layer_norm(
     """(s - mean(s)) / sqrt(variance(s) + eps) · weight + bias, where s = x + residual.
 
     The tensors may differ in dtype. The output has `dtype`, or else that of s. With `return_sum`
-    the result is (output, s), and backward adds the gradient of s in the same pass.
+    the result is (output, s). Given a residual, backward adds the gradient of s in the same pass.
     """
     if dtype is None and arguments.autocast_widens(x):
         dtype = torch.float32

@@ -138,6 +138,6 @@ _CHAINS = {
 def no_gradient_arrives(target: Target, problem: Problem) -> None:
     leaves = as_leaves(problem.sample(target.device))
     with expecting(target, problem, (FORWARD,)):
-        _Blocked.apply(problem.fused(leaves)).sum().backward()  # type: ignore[no-untyped-call]
+        _Blocked.apply(problem.fused(leaves)).sum().backward()
     given = [name for name, leaf in leaves.items() if leaf.grad is not None]
     require(not given, f"{given} got gradients")
