@@ -2,6 +2,7 @@
 #
 # A back end adds its targets in make/NAME.mk, and may rely on:
 #   $(PY), $(PIP)       .venv's Python and pip; .venv/bin is first on PATH
+#   $(CMAKE)            .venv's CMake, unless CMAKE_EXECUTABLE names another
 #   $(BUILD), $(JOBS)   the folder for build output, and the number of cores
 #   $(CONFIGURE) DIR    configures a CMake build of its own, with Ninja; -D flags may follow
 #   $(INSTALL)          builds and installs the package; $(DEFINE)NAME=VALUE may follow, for CMake
@@ -21,7 +22,9 @@ JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip --disable-pip-version-check
-CONFIGURE := $(VENV)/bin/cmake -G Ninja -S . -B
+# scikit-build-core reads the same variable, and two versions would each rebuild the shared build.
+CMAKE := $(or $(CMAKE_EXECUTABLE),$(VENV)/bin/cmake)
+CONFIGURE := $(CMAKE) -G Ninja -S . -B
 # The pip of Debian 12 has no -C.
 SETTING := --config-settings=
 DEFINE := $(SETTING)cmake.define.
@@ -34,9 +37,9 @@ TIDY := $(PY) scripts/tidy.py --jobs $(JOBS)
 
 define example
 rm -rf $1/package
-$(VENV)/bin/cmake --install $1 --component cpp --prefix $1/package > /dev/null
-$(VENV)/bin/cmake -G Ninja -S examples/cpp/$2 -B $1/$2 -DCMAKE_PREFIX_PATH=$(abspath $1)/package $3
-$(VENV)/bin/cmake --build $1/$2
+$(CMAKE) --install $1 --component cpp --prefix $1/package > /dev/null
+$(CMAKE) -G Ninja -S examples/cpp/$2 -B $1/$2 -DCMAKE_PREFIX_PATH=$(abspath $1)/package $3
+$(CMAKE) --build $1/$2
 endef
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
@@ -76,7 +79,7 @@ xpu: $(VENV)/pyvenv.cfg ## The same, with the Intel GPU back end
 test: test-cpp test-python ## Run the C++ and Python tests
 
 test-cpp: $(SHARED_BUILD)/tests-configured
-	$(VENV)/bin/cmake --build $(SHARED_BUILD) --target cpu_tests
+	$(CMAKE) --build $(SHARED_BUILD) --target cpu_tests
 	$(CTEST) $(SHARED_BUILD) -R '^cpu'
 
 # The workers share cores, where threads that spin while they wait make small tests many times slower.
@@ -88,7 +91,7 @@ test-sanitize: tools ## Run the C++ tests under ASan and UBSan
 		-DXPUFUSE_WIDEST_ONLY=$(WIDEST_ONLY) \
 		-DXPUFUSE_SYCL=OFF -DXPUFUSE_CUDA=OFF \
 		-DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG='-Og -g1'
-	$(VENV)/bin/cmake --build $(BUILD)/sanitize --target cpu_tests
+	$(CMAKE) --build $(BUILD)/sanitize --target cpu_tests
 	$(CTEST) $(BUILD)/sanitize -R '^cpu'
 
 test-wheel: deps ## Install the last commit with the system's own tools, and run it

@@ -32,7 +32,7 @@ $(SYCL)/installed: $(NATIVE_SOURCES) make/sycl.mk | sycl-toolchain
 	@touch $@
 
 test-sycl-cpp: sycl-build
-	$(VENV)/bin/cmake --build $(SYCL_BUILD) --target $(SYCL_PROGRAMS:=_tests)
+	$(CMAKE) --build $(SYCL_BUILD) --target $(SYCL_PROGRAMS:=_tests)
 	$(SYCL_ENV) $(CTEST) $(SYCL_BUILD) -R "^($$(echo $(SYCL_PROGRAMS) | tr ' ' '|'))$$"
 
 # Tensors come from malloc here, whose heap would fragment and look like a leak.

@@ -10,6 +10,7 @@ root=$(cd "$(dirname "$0")/.." && pwd)
 
 nvcc=$(command -v nvcc || true)
 export PATH=/usr/bin:/bin${nvcc:+:${nvcc%/*}}
+unset CMAKE_EXECUTABLE
 cmake --version
 python3 -m venv "$folder/venv"
 # ccache can reuse the objects of `make build` if pip's clone lies under its base_dir, and builds
