@@ -194,6 +194,78 @@ def test_writes_are_refused(write):
     assert weight.dequantize().equal(before)
 
 
+VIEWS = {
+    "whole": lambda w: w,
+    "data": lambda w: w.data,
+    "transposed": lambda w: w.detach().T,
+    "rows": lambda w: w.data[:8],
+    "columns": lambda w: w.T[3:5].detach(),
+    "row": lambda w: w[2][None],
+    "view": lambda w: w.view(-1, 8),
+    "reshape": lambda w: w.reshape(48, 32).data,
+    "chunk": lambda w: w.chunk(2)[1].contiguous().float(),
+    "unsafe_chunk": lambda w: w.unsafe_chunk(2)[1],
+    "iteration": lambda w: next(iter(w)).view(8, 8),
+    "diagonal": lambda w: w.diagonal().unsqueeze(0),
+    "as_strided": lambda w: w.as_strided((2, 2), (64, 1)),
+}
+WRITES = [
+    torch.Tensor.zero_,
+    nn.init.normal_,
+    nn.init.orthogonal_,
+    nn.init.eye_,
+    lambda view: view.__iadd__(1),
+    lambda view: view.__setitem__(0, 1.0),
+    lambda view: view.__setitem__(view > 0, 1.0),
+    lambda view: view.copy_(torch.ones(view.shape)),
+    lambda view: torch.neg(torch.ones(view.shape), out=view),
+    lambda view: torch._foreach_mul_([view], 2),
+    lambda view: F.relu(view, inplace=True),
+    lambda view: view.apply_(abs),
+    lambda view: torch.empty(0).set_(view).zero_(),
+    lambda view: torch.from_dlpack(view).zero_(),
+    lambda view: view.map_(torch.ones(view.shape), max),
+    lambda view: setattr(view, "data", torch.ones(view.shape)),
+]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_view_can_be_read_but_not_written(view, mode):
+    weight = layer_of(quantize(torch.randn(24, 64), "int4")).weight
+    values = weight.dequantize()
+    with mode():
+        for write in WRITES:
+            with pytest.raises(ArgumentError, match="QuantizedWeight"):
+                write(view(weight))
+        assert (view(weight) * 2).add_(1).equal(view(values) * 2 + 1)
+    assert weight.dequantize().equal(values)
+
+
+def test_a_slice_is_read_as_any_tensor_and_its_copies_are_plain():
+    weight, x = quantize(torch.randn(24, 64), "int4"), torch.randn(3, 64, requires_grad=True)
+    rows, values = weight[:8], weight.dequantize()[:8]
+    for each in (rows.clone(), copy.deepcopy(rows), pickle.loads(pickle.dumps(rows))):
+        assert type(each) is torch.Tensor
+        assert each.neg_().equal(-values)
+    assert rows.tolist() == rows.numpy().tolist() == values.tolist()
+    assert (repr(rows), f"{rows[1, 2]:.3f}") == (repr(values), f"{values[1, 2]:.3f}")
+    with pytest.raises(ValueError, match="read-only"):
+        rows.numpy()[0] = 0
+    torch.testing.assert_close(
+        *(torch.autograd.grad(F.linear(x, each).sum(), x) for each in (rows, values))
+    )
+
+
+@pytest.mark.slow
+def test_compiled_code_reads_a_slice_but_cannot_write_to_it():
+    weight, x = quantize(torch.randn(24, 64), "int4"), torch.randn(3, 64)
+    product = torch.compile(lambda: x @ weight[:8].T, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(product(), x @ weight.dequantize()[:8].T)
+    with pytest.raises(RuntimeError, match="QuantizedWeight"):
+        torch.compile(lambda: weight.data[:8].zero_(), backend="aot_eager")()
+
+
 @pytest.mark.parametrize("row", [-1, 24])
 def test_a_row_outside_is_refused(row):
     with pytest.raises(IndexError):

@@ -21,7 +21,7 @@ class QuantizedWeight(Quantized):
     """Looks like a frozen floating-point matrix [out, in], or after `.t()` its transpose.
 
     F.linear, torch.addmm and F.embedding read the codes. Other operators get the dequantized
-    values, and writing to it is an error, except for copying another QuantizedWeight.
+    values. Writing to it or to a view of it is an error, except for copying in another such weight.
     """
 
     group_size: int
@@ -79,7 +79,8 @@ class QuantizedWeight(Quantized):
         weights_parts.check_table("absmax", absmax, (-(-codes.numel() // block),), codes, block)
         # A block may straddle rows, but these parts of it do not.
         size = math.gcd(block, features)
-        scales = absmax.repeat_interleave(block // size)[: codes.numel() // size].view(rows, -1)
+        starts = torch.arange(0, codes.numel(), size, device=absmax.device)
+        scales = absmax[starts // block].view(rows, -1)
         return cls._of("nf4", Parts(codes, scales, None, None), block, size, dtype)
 
     @classmethod
@@ -132,7 +133,18 @@ class QuantizedWeight(Quantized):
 
     @property
     def stored_bytes(self) -> int:
-        return sum(getattr(self, name).nbytes for name in self.__tensor_flatten__()[0])
+        return sum(each.nbytes for each in self.stored_tensors())
+
+    def stored_tensors(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self.__tensor_flatten__()[0]]
+
+    def share_memory_(self) -> "QuantizedWeight":
+        for each in self.stored_tensors():
+            each.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(each.is_shared() for each in self.stored_tensors())
 
     def changed(
         self, change: Callable[[Tensor], Tensor], dtype: torch.dtype, transpose: bool = False

@@ -1,16 +1,15 @@
 """What PyTorch's functions and operators do with a QuantizedWeight."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from xpufuse.errors import ArgumentError
+from xpufuse.llm.weights_slices import HIDDEN_WRITES, SET_DATA, as_view_of, on_values, refuse_write
 from xpufuse.ops.eligibility import KERNEL_DTYPES, is_observed
 from xpufuse.ops.quantized.linear import (
     Quantized,
@@ -21,7 +20,6 @@ from xpufuse.ops.quantized.linear import (
 )
 
 aten = torch.ops.aten
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def call_function(cls: type, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
@@ -34,10 +32,10 @@ def call_function(cls: type, func: Any, _: object, args: Any = (), kwargs: Any =
         if _is_ours_to_run(weight, x, True) and x.dim() == 2 and bias.dim() == 1:
             return multiply(x, weight, bias)
     with torch._C.DisableTorchFunctionSubclass():
-        if func == _SET_DATA:
+        if func == SET_DATA:
             return _set_data(*args)
-        if func is Tensor.__setitem__ and isinstance(args[0], Quantized):
-            _refuse_write("assigning to an index")
+        if func in HIDDEN_WRITES and isinstance(args[0], Quantized):
+            refuse_write(func.__name__)
         return func(*args, **kwargs)
 
 
@@ -49,13 +47,7 @@ def call_operator(cls: type, func: Any, _: object, args: Any = (), kwargs: Any =
         result = func.decompose(*args, **kwargs)
     if result is not NotImplemented:
         return result
-    for index, parameter in enumerate(func._schema.arguments):
-        value = args[index] if index < len(args) else kwargs.get(parameter.name)
-        if parameter.alias_info is not None and parameter.alias_info.is_write:
-            tree_map_only(Quantized, lambda _: _refuse_write(func), value)
-    with _as_view_of(args[0]) if func.is_view else nullcontext():
-        args, kwargs = tree_map_only(Quantized, lambda weight: weight.dequantize(), (args, kwargs))
-        return func(*args, **kwargs)
+    return on_values(func, args, kwargs, Quantized, lambda weight: weight.dequantize())
 
 
 def _is_weight(weight: Any, x: Any, transposed: bool) -> bool:
@@ -68,32 +60,18 @@ def _is_ours_to_run(weight: Any, x: Any, transposed: bool) -> bool:
     return not is_observed() and _is_weight(weight, x, transposed)
 
 
-def _refuse_write(func: object) -> None:
-    raise ArgumentError(
-        f"QuantizedWeight: {func} would write to a weight that is quantized. Make the change, such "
-        "as merging an adapter, in the plain weight or in weight.dequantize(), and quantize that"
-    )
-
-
 def _set_data(weight: Any, other: Any) -> None:
     if not isinstance(weight, Quantized) or not isinstance(other, Quantized):
         raise ArgumentError(
             "QuantizedWeight: .data cannot change between quantized and plain; "
             "replace the parameter"
         )
-    _SET_DATA(weight, other)
+    SET_DATA(weight, other)
     vars(weight).update({name: each for name, each in vars(other).items() if name[0] != "_"})
 
 
-def _as_view_of(weight: Tensor) -> AbstractContextManager[object]:
-    """A view shares its base's version counter, which an inference tensor has not."""
-    if torch.is_inference_mode_enabled() == weight.is_inference():
-        return nullcontext()
-    return torch.inference_mode(weight.is_inference())
-
-
 def _view(weight: Any, transpose: bool = False) -> Any:
-    with _as_view_of(weight):
+    with as_view_of(weight):
         return weight.changed(Tensor.detach, weight.dtype, transpose)
 
 
