@@ -1,11 +1,13 @@
 import copy
 import json
+import random
 import re
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from tiny_models import assert_generate_alike, prompt, tiny
 
@@ -150,6 +152,22 @@ def _settings(**changes):
     return lambda _, config: config["quantization_config"].update(changes)
 
 
+def _config(**changes):
+    return lambda _, config: config.update(changes)
+
+
+def _tensors(**added):
+    return lambda tensors, _: tensors.update(added)
+
+
+def _nf4_state(**changes):
+    def change(tensors, _):
+        state = json.loads(bytes(tensors[f"{DOWN}.{NF4_STATE}"].tolist())) | changes
+        tensors[f"{DOWN}.{NF4_STATE}"] = torch.tensor([*json.dumps(state).encode()]).byte()
+
+    return change
+
+
 @pytest.mark.parametrize(
     ("tool", "change", "message"),
     [
@@ -157,7 +175,9 @@ def _settings(**changes):
         ("gptq", _settings(bits=8), r"down_proj\.qweight is \[16, 64\]"),
         ("gptq", _settings(bits=3), "bits 3, and we read only 4 and 8"),
         ("gptq", _settings(checkpoint_format="marlin"), "checkpoint_format 'marlin'"),
+        ("gptq", _settings(checkpoint_format="marlin", format=None), "'marlin', and we read"),
         ("gptq", _settings(quant_method="hqq"), "quant_method is 'hqq'"),
+        ("awq", _settings(quant_method="hqq"), "quant_method is 'hqq', and we read"),
         ("awq", _settings(version="GEMV"), "version 'gemv'"),
         ("nf4", _settings(bnb_4bit_quant_type="fp4"), "bnb_4bit_quant_type 'fp4'"),
         ("awq", lambda _, config: config.pop("quantization_config"), r"down_proj\.weight is miss"),
@@ -169,11 +189,101 @@ def _settings(**changes):
         ),
         ("nf4", lambda _, config: config.update(vocab_size=65), r"\.weight is \[64, 64\], but"),
         ("nf4", lambda _, config: config.update(num_hidden_layers=0), "no linear layer of that"),
+        # Settings that we do not apply.
+        ("gptq", _settings(rotation="hadamard"), "rotation 'hadamard', which we do not apply"),
+        ("awq", _settings(rotation="random"), "rotation 'random'"),
+        ("gptq", _settings(adapter={"name": "lora", "rank": 8}), "has adapter"),
+        ("gptq", _settings(dynamic={"+:.*down": {"rotation": "random"}}), "rotation"),
+        ("gptq", _settings(is_marlin_format=True), "is_marlin_format True"),
+        ("gptq", _settings(pack_dtype="int16"), "pack_dtype 'int16'"),
+        ("gptq", _settings(act_bits=8), "act_bits 8"),
+        ("gptq", _settings(data_type="mx_fp"), "data_type 'mx_fp'"),
+        ("gptq", _settings(format="gptq_v2"), "'gptq_v2', which contradicts its checkpoint_format"),
+        ("gptq", _settings(method="qqq"), "contradicts its method 'qqq'"),
+        ("awq", _settings(backend="llm-awq"), "backend 'llm-awq'"),
+        ("awq", _settings(dynamic={".*down": {"bits": 8}}), "bits 8"),
+        ("nf4", _settings(yet_to_be_invented=2), "yet_to_be_invented 2"),
+        ("nf4", _nf4_state(quant_type="fp4"), "quant_type 'fp4'"),
+        ("nf4", _nf4_state(shift=1), "shift 1"),
+        # Tensors that nothing uses.
+        ("gptq", _tensors(**{f"{DOWN}.lora_A": torch.ones(2)}), "no use for .*lora_A"),
+        ("awq", _tensors(**{f"{DOWN}.g_idx": torch.ones(128).int()}), "no use for .*g_idx"),
+        ("awq", _tensors(**{f"{DOWN}.weight": torch.ones(64, 128)}), "both quantized and plain"),
+        ("awq", _tensors(**{"model.layers.0.mlp.act_fn.scales": torch.ones(1)}), "divisor"),
+        ("awq", _tensors(**{"model.norm.weight": torch.ones(64).byte()}), "is torch.uint8"),
+        # Sizes that no machine could build.
+        ("gptq", _config(vocab_size=10**12), r"makes it \[1000000000000, 64\]"),
+        ("gptq", _config(intermediate_size=10**12), "the configuration makes it"),
+        ("gptq", _config(num_hidden_layers=10**9), "num_hidden_layers 1000000000, but"),
+        ("gptq", _config(num_hidden_layers=20), r"model\.layers\.1\.\S+ is missing"),
+        ("nf4", _nf4_state(blocksize=10**30), "has blocksize"),
+        # Values that make no sense.
+        ("gptq", _config(num_key_value_heads=3), "3, which does not divide"),
+        ("gptq", _config(rms_norm_eps=-1.0), "rms_norm_eps -1.0"),
+        ("awq", _config(rope_theta=0), "rope_theta 0"),
+        ("gptq", _config(hidden_act="soft"), "describes no model.*soft"),
+        ("gptq", _config(model_type="unheard_of"), "describes no model.*unheard_of"),
+        ("gptq", _config(dtype="int8"), "dtype torch.int8"),
+        ("gptq", _settings(dynamic={"(": {}}), r"pattern '\('"),
+        ("nf4_nested", _nf4_state(nested_offset=float("nan")), "nested_offset nan"),
     ],
 )
 def test_an_inconsistent_checkpoint_is_refused(tool, change, message, tmp_path):
     with pytest.raises(llm.CheckpointError, match=message):
         llm.load(edited(tmp_path, tool, change))
+
+
+def test_a_setting_counts_in_the_tools_own_file_too(tmp_path):
+    folder = shutil.copytree(WRITTEN / "gptq", tmp_path / "copy")
+    (folder / "quantize_config.json").write_text('{"bits": 4, "rotation": "hadamard"}')
+    with pytest.raises(llm.CheckpointError, match=r"quantize_config\.json: .* rotation"):
+        llm.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("tool", "change"),
+    [
+        ("gptq", _settings(**transformers.GPTQConfig(4, group_size=32, dataset="c4").to_dict())),
+        ("gptq", _settings(rotation=None, is_marlin_format=False, model_file_base_name="model")),
+        ("gptq", _settings(autoround_version="0.4", iters=200, data_type="int", act_bits=16)),
+        ("awq", _settings(backend="autoawq", do_fuse=False, version="GEMM", format="gemm")),
+        ("awq", _tensors(**{"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})),
+    ],
+)
+def test_what_has_no_bearing_on_the_results_is_accepted(tool, change, tmp_path):
+    assert_same_values(llm.load(edited(tmp_path, tool, change)), llm.load(WRITTEN / tool))
+
+
+ODD_VALUES = None, True, -1, 0, 3, 10**12, 10**30, 0.5, float("nan"), "", "x", [1], {"a": 1}
+
+
+@pytest.mark.parametrize("count", [40, pytest.param(3000, marks=pytest.mark.stress)])
+def test_any_value_in_a_configuration_is_refused_or_gives_a_model_that_runs(count, tmp_path):
+    rng, refused = random.Random(0), 0
+
+    def change(_, config):
+        part = rng.choice([config, config["quantization_config"]])
+        part[rng.choice(sorted(part))] = rng.choice(ODD_VALUES)
+
+    for _ in range(count):
+        try:
+            model = llm.load(edited(tmp_path, rng.choice(TOOLS), change), torch.float32)
+        except llm.CheckpointError:
+            refused += 1
+        else:
+            assert model(torch.tensor([[3, 4]]))[0].isfinite().all()
+    assert 0 < refused < count
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "generation_config.json", "model.safetensors.index.json"]
+)
+def test_a_damaged_json_file_is_named(name, tmp_path):
+    llm.save(llm.load(WRITTEN / "gptq"), tmp_path, max_shard_size="15kB")
+    for text in ("", "{", "[1]", "\0", '{"weight_map": [1], "max_new_tokens": -1}'):
+        (tmp_path / name).write_text(text)
+        with pytest.raises(llm.CheckpointError, match=re.escape(name)):
+            llm.load(tmp_path)
 
 
 @pytest.mark.parametrize(

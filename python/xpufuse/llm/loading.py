@@ -24,12 +24,14 @@ def load(
     these checkpoints leave alone. Other keywords override the model's configuration.
     """
     with extras.importing("llm", "llm.load"):
-        from xpufuse.llm.checkpoints.files import folder_of
+        from xpufuse.llm.checkpoints.files import folder_of, unchanged
         from xpufuse.llm.checkpoints.reading import load_model
 
     check_choices("llm.load", dtype, head=head)
     with errors_from(f"llm.load: {source}"):
-        model = load_model(folder_of(source, revision), dtype, config)
+        folder = folder_of(source, revision)
+        with unchanged(folder):
+            model = load_model(folder, dtype, config)
     for layer, weight in quantize_head(model, head).items():
         layer.replace_weight(weight)
     return optimize(model)

@@ -27,8 +27,7 @@ class ScaledActivation(nn.Module):
 
 
 def read(layer: StoredLayer, config: dict[str, Any], dtype: torch.dtype) -> QuantizedWeight:
-    layout = config.get("checkpoint_format") or config.get("format")
-    parts.setting({"version": layout} | config, "version", ("gemm",))
+    parts.setting({"version": config.get("checkpoint_format")}, "version", ("gemm",))
     parts.setting(config, "bits", (4,))
     group_size = parts.group_size_of(config)
     rows, groups = layer.out_features, layer.groups(group_size)

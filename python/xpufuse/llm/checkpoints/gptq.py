@@ -19,7 +19,6 @@ _ONES = {4: 0x11111111, 8: 0x01010101}
 
 
 def read(layer: StoredLayer, config: dict[str, Any], dtype: torch.dtype) -> QuantizedWeight:
-    config = {"checkpoint_format": config.get("format")} | config | _overrides(layer.name, config)
     version = parts.setting(config, "checkpoint_format", ("gptq", "gptq_v2"))
     bits = 4 if parts.setting(config, "bits", (4, 8)) == 4 else 8
     group_size = parts.group_size_of(config)
@@ -45,12 +44,6 @@ def read(layer: StoredLayer, config: dict[str, Any], dtype: torch.dtype) -> Quan
         g_idx=g_idx,
         dtype=dtype,
     )
-
-
-def _overrides(name: str, config: dict[str, Any]) -> dict[str, Any]:
-    """GPTQModel lets the first pattern that matches a layer change its settings."""
-    rules = (config.get("dynamic") or {}).items()
-    return next((own for rule, own in rules if re.match(rule.removeprefix("+:"), name)), {})
 
 
 def write(weight: QuantizedWeight, config: dict[str, Any]) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from xpufuse.errors import ArgumentError
 
 FLOATS = torch.float16, torch.bfloat16, torch.float32
 WORD_BITS = 32
+_LARGEST_SIZE = 2**31 - 1
 
 
 class CheckpointError(ArgumentError):
@@ -22,7 +23,18 @@ def errors_from(where: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        raise CheckpointError(f"{where}: {error}") from None
+        raise CheckpointError(f"{where}: {error}") from error.__cause__
+
+
+@contextmanager
+def blamed_on(culprit: str) -> Iterator[None]:
+    """Around transformers, which meets a bad value with any kind of exception."""
+    try:
+        yield
+    except (CheckpointError, ImportError, MemoryError):
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{culprit}: {type(error).__name__}: {error}") from error
 
 
 @dataclass
@@ -71,9 +83,13 @@ def setting(config: dict[str, object], name: str, allowed: Sequence[object]) -> 
 
 def group_size_of(config: dict[str, object]) -> int:
     size = config.get("group_size", 128)
-    if not isinstance(size, int) or (size < 1 and size != -1):
+    if type(size) is not int or not (is_size(size) or size == -1):
         raise CheckpointError(f"its quantization has group_size {size!r}, not -1 or a size")
     return size
+
+
+def is_size(value: object) -> bool:
+    return type(value) is int and 0 < value <= _LARGEST_SIZE
 
 
 def divided_up(count: int, size: int) -> int:

@@ -8,47 +8,52 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from xpufuse.llm.checkpoints import files
+from xpufuse.llm.checkpoints import consistency, files
 from xpufuse.llm.checkpoints.awq import ScaledActivation
 from xpufuse.llm.checkpoints.formats import FORMATS
-from xpufuse.llm.checkpoints.parts import CheckpointError, StoredLayer
+from xpufuse.llm.checkpoints.names import CONFIG, GENERATION_CONFIG, TOOL_CONFIGS
+from xpufuse.llm.checkpoints.parts import (
+    FLOATS,
+    CheckpointError,
+    StoredLayer,
+    blamed_on,
+    errors_from,
+)
+from xpufuse.llm.checkpoints.settings import checked_settings, settings_of
 from xpufuse.llm.layers import Layer, linear_layers
-
-# The tools' own files, from before config.json had a quantization_config.
-_OWN_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-_SYNONYMS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 def load_model(folder: Path, dtype: torch.dtype | None, options: dict[str, Any]) -> nn.Module:
-    quantization = _quantization_of(folder)
-    config = transformers.AutoConfig.from_pretrained(folder, **options)
-    vars(config).pop("quantization_config", None)
-    dtype = dtype or config.dtype or torch.float32
-    is_seq2seq = config.is_encoder_decoder
-    auto = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
-    with torch.device("meta"):
-        skeleton = auto.from_config(copy.deepcopy(config))
-
+    config = files.read_json(folder / CONFIG)
+    quantization = _quantization_of(folder, config.pop("quantization_config", None))
     tensors = files.read_tensors(folder)
+    consistency.check_numbers(config | options, tensors)
+    with blamed_on(f"{CONFIG} describes no model"):
+        skeleton, dtype = _skeleton(folder, dtype, options)
+
     weights = _read_weights(skeleton, tensors, quantization, dtype) if quantization else {}
     activations = _take_scaled_activations(skeleton, tensors, dtype)
-    # Copies, so that the model may be saved over its own files.
+    consistency.check_shapes(skeleton, tensors)
+    consistency.check_size(skeleton, tensors | weights)
+    # Copies, so that the model does not depend on its files.
     state = {name: each.clone() for name, each in tensors.items()}
     # transformers renames and ties the tensors. Untouched memory stands for quantized weights.
     marks = {name: torch.empty(each.shape, dtype=dtype) for name, each in weights.items()}
-    model, report = type(skeleton).from_pretrained(
-        None,
-        config=skeleton.config,
-        state_dict=state | marks,
-        dtype=dtype,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-    )
-    _check_complete(model, state, report)
+    with blamed_on("transformers cannot load its tensors"):
+        model, report = type(skeleton).from_pretrained(
+            None,
+            config=skeleton.config,
+            state_dict=state | marks,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    consistency.check_report(model, report)
     _replace_marks(model, marks, weights)
     _scale_activations(model, activations)
-    if (folder / transformers.utils.GENERATION_CONFIG_NAME).exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    if (folder / GENERATION_CONFIG).exists():
+        with blamed_on(f"{GENERATION_CONFIG} cannot be read"):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     loaded: nn.Module = model
     return loaded
 
@@ -56,8 +61,10 @@ def load_model(folder: Path, dtype: torch.dtype | None, options: dict[str, Any])
 def load_into(model: nn.Module, state: dict[str, Tensor], quantization: dict[str, Any]) -> None:
     """Quantized layers replace the model's own. So do any other tensors that `state` has."""
     tensors, parameter = dict(state), next(model.parameters())
-    weights = _read_weights(model, tensors, quantization, parameter.dtype)
+    weights = _read_weights(model, tensors, checked_settings(quantization), parameter.dtype)
     activations = _take_scaled_activations(model, tensors, parameter.dtype)
+    consistency.check_shapes(model, tensors)
+    consistency.check_all_used(model, tensors.keys() - model.state_dict().keys())
     model.load_state_dict(tensors, strict=False)
     layers = linear_layers(model)
     for name, weight in weights.items():
@@ -68,14 +75,30 @@ def load_into(model: nn.Module, state: dict[str, Tensor], quantization: dict[str
     )
 
 
-def _quantization_of(folder: Path) -> dict[str, Any] | None:
-    found: dict[str, Any] | None = files.read_json(folder / "config.json").get(
-        "quantization_config"
-    )
-    for file, method in _OWN_CONFIGS.items():
-        if not found and (folder / file).exists():
-            own = files.read_json(folder / file)
-            found = {"quant_method": method} | {_SYNONYMS.get(key, key): own[key] for key in own}
+def _skeleton(
+    folder: Path, dtype: torch.dtype | None, options: dict[str, Any]
+) -> tuple[Any, torch.dtype]:
+    """The model without data, and the dtype to load it in."""
+    config = transformers.AutoConfig.from_pretrained(folder, **options)
+    vars(config).pop("quantization_config", None)
+    dtype = dtype or config.dtype or torch.float32
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
+        raise CheckpointError(f"its configuration has dtype {dtype!r}, in which no model computes")
+    is_seq2seq = config.is_encoder_decoder
+    auto = transformers.AutoModelForSeq2SeqLM if is_seq2seq else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        return auto.from_config(copy.deepcopy(config)), dtype
+
+
+def _quantization_of(folder: Path, own: object) -> dict[str, Any]:
+    """A tool's file is checked even beside `own`, which transformers strips of unknown settings."""
+    found = {} if own is None else checked_settings(own)
+    for file, method in TOOL_CONFIGS.items():
+        if (folder / file).exists():
+            given = files.read_json(folder / file)
+            with errors_from(file):
+                settings = {"quant_method": method} | checked_settings(given)
+            found = found or settings
     return found
 
 
@@ -84,7 +107,7 @@ def _read_weights(
 ) -> dict[str, Tensor]:
     """Takes their parts out of `tensors`. Each is named and turned as the model's own weight."""
     method = quantization.get("quant_method")
-    if method not in FORMATS:
+    if not isinstance(method, str) or method not in FORMATS:
         raise CheckpointError(f"its quant_method is {method!r}, and we read {', '.join(FORMATS)}")
     endings = [f".{part}" for part in FORMATS[method].PARTS]
     names = {key.removesuffix(end) for key in tensors for end in endings if key.endswith(end)}
@@ -93,11 +116,13 @@ def _read_weights(
         layer = _layer_named(name, layers, model)
         rows, columns = layer.weight.shape
         stored = StoredLayer(name, rows, columns, tensors)
-        weight = FORMATS[method].read(stored, quantization, dtype)
+        weight = FORMATS[method].read(stored, settings_of(name, quantization), dtype)
+        if stored.has("weight"):
+            raise stored.error("weight", "is there both quantized and plain")
         weights[f"{name}.weight"] = layer.turned(weight)
         # AutoGPTQ gives every layer a bias.
         is_extra = layer.module.bias is None and stored.has("bias")
-        if is_extra and tensors.pop(f"{name}.bias").any():
+        if is_extra and stored.take("bias", None, *FLOATS).any():
             raise stored.error("bias", "is not zero, but the model's layer has no bias")
     return weights
 
@@ -113,29 +138,22 @@ def _layer_named(name: str, layers: dict[str, Layer], model: nn.Module) -> Layer
 def _take_scaled_activations(
     model: nn.Module, tensors: dict[str, Tensor], dtype: torch.dtype
 ) -> dict[str, Tensor]:
-    return {
-        name: tensors.pop(f"{name}.scales").to(dtype, copy=True)
-        for name, module in model.named_modules()
-        if f"{name}.scales" in tensors and not module.state_dict()
-    }
+    activations = {}
+    for name, module in model.named_modules():
+        if f"{name}.scales" in tensors and not module.state_dict():
+            scales = activations[name] = tensors.pop(f"{name}.scales").to(dtype, copy=True)
+            beside = linear_layers(model.get_submodule(name.rpartition(".")[0])).values()
+            fits = any(scales.shape == each.weight.shape[1:] for each in beside)
+            if not (fits and scales.isfinite().all() and scales.all()):
+                raise CheckpointError(
+                    f"{name}.scales must have a finite divisor for each input of the next layer"
+                )
+    return activations
 
 
 def _scale_activations(model: nn.Module, activations: dict[str, Tensor]) -> None:
     for name, scales in activations.items():
         model.set_submodule(name, ScaledActivation(model.get_submodule(name), scales).eval())
-
-
-def _check_complete(model: nn.Module, state: dict[str, Tensor], report: dict[str, Any]) -> None:
-    missing, mismatched = report["missing_keys"], report["mismatched_keys"]
-    if missing:
-        more = f", and so are {len(missing) - 1} more tensors" if len(missing) > 1 else ""
-        raise CheckpointError(f"{min(missing)} is missing{more}")
-    if mismatched:
-        first = min(mismatched)
-        name = first if isinstance(first, str) else first[0]  # transformers 5 adds the shapes.
-        stored = f"is {list(state[name].shape)}" if name in state else "has another shape"
-        wanted = list(model.state_dict()[name].shape)
-        raise CheckpointError(f"{name} {stored}, but the configuration makes it {wanted}")
 
 
 def _replace_marks(model: nn.Module, marks: dict[str, Tensor], weights: dict[str, Tensor]) -> None:

@@ -1,5 +1,6 @@
 """Saves a quantized model of transformers as one of the tools would have."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,9 @@ from torch import Tensor, nn
 
 from xpufuse.llm.checkpoints.awq import ScaledActivation
 from xpufuse.llm.checkpoints.formats import FORMATS
+from xpufuse.llm.checkpoints.names import checkpoint_files
 from xpufuse.llm.checkpoints.parts import CheckpointError, errors_from
+from xpufuse.llm.checkpoints.replacing import replace_files
 from xpufuse.llm.layers import adapters_of, head_of, linear_layers
 from xpufuse.llm.weights import QuantizedWeight
 
@@ -40,11 +43,15 @@ def save_model(model: Any, folder: Path, method: str | None, options: dict[str, 
             else:
                 state[name] = value.dequantize()
 
-    model.config.quantization_config = config
+    # transformers would name the repository after the folder that it writes to.
+    defaults = {"repo_id": folder.resolve().name} if options.get("push_to_hub") else {}
+    options = defaults | options | {"state_dict": state}
+    write = partial(type(model).save_pretrained, model, **options)
     try:
-        type(model).save_pretrained(model, folder, **options | {"state_dict": state})
+        model.config.quantization_config = config
+        replace_files(folder, write, partial(checkpoint_files, variant=options.get("variant")))
     finally:
-        del model.config.quantization_config
+        vars(model.config).pop("quantization_config", None)
 
 
 def _checked_method(
