@@ -70,11 +70,63 @@ class Snapshot {
   std::vector<PyObject*> contents_;
 };
 
+// The same for single entries of dicts that are too large to compare whole, such as a module's
+// globals, and for the attributes that other objects store. Whoever takes it keeps the pairs alive,
+// and its contents().
+class Bindings {
+ public:
+  explicit Bindings(const nanobind::list& owners_and_names) {
+    for (const auto pair : owners_and_names) {
+      Binding binding{pair[0].ptr(), pair[1].ptr(), nullptr};
+      binding.value = look_up(binding);
+      bindings_.push_back(binding);
+    }
+  }
+
+  [[nodiscard]] nanobind::list contents() const {
+    nanobind::list contents;
+    for (const Binding& each : bindings_) {
+      if (each.value != nullptr) contents.append(nanobind::handle(each.value));
+    }
+    return contents;
+  }
+
+  [[nodiscard]] bool holds() const {
+    for (const Binding& each : bindings_) {
+      __builtin_prefetch(each.owner);
+      __builtin_prefetch(each.name);
+    }
+    return std::ranges::all_of(bindings_,
+                               [](const Binding& each) { return look_up(each) == each.value; });
+  }
+
+ private:
+  struct Binding {
+    PyObject* owner;
+    PyObject* name;
+    PyObject* value;  // Null if there is none.
+  };
+
+  // The owner holds the value, so no reference is needed.
+  static PyObject* look_up(const Binding& binding) {
+    if (PyDict_CheckExact(binding.owner)) return PyDict_GetItem(binding.owner, binding.name);
+    const auto value = nanobind::steal(PyObject_GetAttr(binding.owner, binding.name));
+    if (!value.is_valid()) PyErr_Clear();
+    return value.ptr();
+  }
+
+  std::vector<Binding> bindings_;
+};
+
 inline void bind_snapshot(const nanobind::module_& module) {
   nanobind::class_<Snapshot>(module, "Snapshot")
       .def(nanobind::init<const nanobind::list&>())
       .def("contents", &Snapshot::contents)
       .def("holds", &Snapshot::holds);
+  nanobind::class_<Bindings>(module, "Bindings")
+      .def(nanobind::init<const nanobind::list&>())
+      .def("contents", &Bindings::contents)
+      .def("holds", &Bindings::holds);
 }
 
 }  // namespace xpufuse::bindings

@@ -67,6 +67,17 @@ def test_a_patched_class_has_its_effect(monkeypatch):
     assert_generate_alike(model, stock)
 
 
+def test_a_patched_function_has_its_effect(monkeypatch):
+    stock, model = stock_and_optimized(num_hidden_layers=1)
+    for owner, name, patch in [
+        (transformers.models.llama.modeling_llama, "rotate_half", torch.neg),
+        (nn.functional, "silu", lambda x, **_: x.tanh()),
+    ]:
+        generate(model)
+        monkeypatch.setattr(owner, name, patch)
+        assert_generate_alike(model, stock)
+
+
 def test_another_quantized_weight_has_its_effect():
     stock, model = stock_and_optimized(num_hidden_layers=1)
     other = llm.optimize(type(stock)(stock.config).eval(), weights="int4")
@@ -140,6 +151,7 @@ BODIES = {
     "counter": (_counts, False),
     "overwritten argument": (lambda block, y, keys, x: x.add_(y), False),
     "length as an argument": (lambda b, y, keys, x: y + torch.arange(keys.shape[2]).sum(), True),
+    "view of the keys": (lambda b, y, keys, x: y + keys.view(-1).sum(), True),
     "window": (lambda block, y, keys, x: y + keys[:, :, -3:].mean(2), True),
     "in place on a view": (lambda block, y, keys, x: (y[..., :4].mul_(2), y + x)[1], True),
 }
@@ -198,6 +210,7 @@ def test_a_growing_cache_is_like_transformers_own(buffer, actions):
     def add(cache, stock):
         expected = stock.update(key.normal_().clone(), value.normal_().clone(), 0)
         held.append((token.add_to(cache, 0), expected))
+        assert cache.get_seq_length() == stock.get_seq_length()
 
     add(ours, theirs)
     for action in actions:

@@ -7,27 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xpufuse.backends import Backend, backend_for
+from xpufuse.backends import backend_for
 from xpufuse.fusion.capture import run_own_code
 from xpufuse.fusion.forward import Forward, is_watched
 from xpufuse.llm.decoding.calls import Unrecognised, describe
-from xpufuse.llm.decoding.recording import Recording, takes_every_kernel
+from xpufuse.llm.decoding.isolation import has_foreign_mode, isolated
+from xpufuse.llm.decoding.recording import Recording, settings_for
 from xpufuse.llm.decoding.state import BlockState
-from xpufuse.ops.arguments import autocast_dtype
 
 # A recording keeps its intermediate values, and a larger batch has little to gain from one.
 LARGEST_BATCH = 32
 # Batch sizes, with and without a mask, and so on. Past it, a new kind of call runs unchanged.
 MOST_RECORDINGS = 32
 MOST_FAILURES = 3
-# The plan whose review shows the settings of TF32 and of split_fp32.
-_SPLIT_PRODUCT = "split", None
 
 
 @lru_cache(4 * MOST_RECORDINGS)
 def _shared(key: Hashable) -> Hashable:
     """One object for all the blocks, whose own equal keys would be out of the caches."""
     return key
+
+
+def _recording(*args: Any) -> Recording | str:
+    try:
+        return Recording(*args)
+    except Exception as error:  # If the input is at fault, the block's own code will say so.
+        return str(error) or type(error).__name__
 
 
 class BlockForward(Forward):
@@ -47,9 +52,16 @@ class BlockForward(Forward):
 
     def uninstall(self) -> None:
         super().uninstall()
-        vars(self.module).pop("_apply", None)
+        self._forget()
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _outlive(self, reference: object) -> None:
+        super()._outlive(reference)
+        self._forget()  # The state holds the block's attributes, and so this very object.
+
+    def _forget(self) -> None:
+        self._state, self._recordings = None, {}
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else None
         if type(x) is Tensor and not (torch.is_grad_enabled() or is_watched(x)):
             shape = x.shape
@@ -69,12 +81,17 @@ class BlockForward(Forward):
         backend = backend_for("cpu" if x.is_cpu else x.device.type)
         if isinstance(backend, str):
             return backend
-        if state is not None and state.holds():
+        if torch._C._is_torch_function_mode_enabled() and has_foreign_mode():
+            return "a function mode is active"
+        module = self.module
+        if state is not None and state.holds(module):
             self._changes = 0
         else:
             self._recordings, self._changes = {}, self._changes + 1
-            state = self._state = BlockState(self.module, backend)
-            if self._changes > 2:
+            before, state = state, BlockState(module, backend)
+            self._state = state
+            if before is not None and self._changes > 2:
+                state.watch(before.reads)  # Only a recording finds what changes outside the block.
                 return "it changes at every step"
         if objection := state.objection():
             return objection
@@ -82,35 +99,22 @@ class BlockForward(Forward):
             facts = describe((*args, *kwargs.values()), inputs)
         except Unrecognised as error:
             return str(error)
-        settings = (
-            backend.stream(x),
-            autocast_dtype(x),
-            takes_every_kernel(x, backend),
-            len(backend.retired),
-            backend.review("linear", _SPLIT_PRODUCT),
-        )
-        key, recordings = _shared((facts, settings, *kwargs)), self._recordings
+        key, recordings = _shared((facts, settings_for(x, backend), *kwargs)), self._recordings
         if (found := recordings.get(key)) is None:
             failures = [each for each in recordings.values() if isinstance(each, str)]
             if len(failures) >= MOST_FAILURES:
                 return failures[-1]
             if len(recordings) >= MOST_RECORDINGS:
                 return "it has had too many kinds of call"
-            found = recordings[key] = self._record(args, kwargs, state, backend)
+            record = partial(_recording, module, self.previous, args, kwargs, state, backend)
+            found = recordings[key] = isolated(record, x.device)
+            if not state.holds(module):  # A queue's thread, say, has moved a weight meanwhile.
+                return "it changed while it was recorded"
         return found
-
-    def _record(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], state: BlockState, backend: Backend
-    ) -> Recording | str:
-        forward = partial(run_own_code, self.module, self.previous)
-        try:
-            return Recording(forward, args, kwargs, state, backend)
-        except Exception as error:  # If the input is at fault, the block's own code will say so.
-            return str(error) or type(error).__name__
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         """Behind `.to()`, after which the recordings would keep the old weights alive."""
-        self._state, self._recordings = None, {}
+        self._forget()
         return type(self.module)._apply(self.module, function, recurse)  # type: ignore[no-any-return]
 
     def __getstate__(self) -> dict[str, Any]:

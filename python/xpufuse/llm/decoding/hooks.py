@@ -7,15 +7,15 @@ do nothing, so they need not stand in the way of a recording.
 import sys
 from typing import Any
 
-_MODULE = "transformers.utils.output_capturing"
+COLLECTING_MODULE = "transformers.utils.output_capturing"
 
 
 def _collector() -> Any:
-    return getattr(sys.modules.get(_MODULE), "_active_collector", None)
+    return getattr(sys.modules.get(COLLECTING_MODULE), "_active_collector", None)
 
 
 def only_collects(hook: object) -> bool:
-    return getattr(hook, "__module__", None) == _MODULE and _collector() is not None
+    return getattr(hook, "__module__", None) == COLLECTING_MODULE and _collector() is not None
 
 
 def is_collecting() -> bool:

@@ -1,20 +1,64 @@
 """What a block's recordings assume of it: the same modules, attributes, hooks and weights."""
 
-import copy
+import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from xpufuse.backends import Backend
-from xpufuse.llm.decoding.calls import Unrecognised
 from xpufuse.llm.decoding.hooks import is_collecting, only_collects
+from xpufuse.llm.decoding.lookups import Lookups, Reads
+from xpufuse.llm.weights import QuantizedWeight
 from xpufuse.ops.eligibility import PLAIN_TYPES
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 # Hooks for backward passes and checkpoints, and the like.
 _IRRELEVANT = vars(nn.Module()).keys() - {"_parameters", "_buffers", *_HOOKS}
+
+
+class _Watch:
+    """Whether all that was read would give the very same objects again."""
+
+    def __init__(self, reads: Reads, backend: Backend) -> None:
+        self.reads = reads
+        self._snapshot = backend.kernels.Snapshot(list(reads.containers.values()))
+        self._bindings = backend.kernels.Bindings(list(reads.bindings.values()))
+        self._getters = list(reads.getters.values())
+        self._results = [get() for get in self._getters]
+        self._kept = self._snapshot.contents() + self._bindings.contents()
+
+    def holds(self) -> bool:
+        return (
+            self._snapshot.holds()
+            and self._bindings.holds()
+            and all(map(operator.is_, map(operator.call, self._getters), self._results))
+        )
+
+
+class _Memory:
+    """Where the tensors lie. A storage may move under a tensor, as when it becomes shared."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        # swap_tensors gives a quantized weight another __dict__, and leaves the old one as it was.
+        self._quantized = [each for each in tensors if isinstance(each, QuantizedWeight)]
+        self._dicts = [vars(each) for each in self._quantized]
+        parts = {id(part) for each in self._quantized for part in each.stored_tensors()}
+        self._tensors = [each for each in tensors if _has_own_memory(each)]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
+        self._shaped = [each for each in self._tensors if id(each) not in parts]
+        self._layouts = self._layouts_now()
+        self.is_allocated = all(map(_is_allocated, self._tensors))
+
+    def holds(self) -> bool:
+        return (
+            all(map(operator.is_, map(vars, self._quantized), self._dicts))
+            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
+            and self._layouts_now() == self._layouts
+        )
+
+    def _layouts_now(self) -> list[object]:
+        return [(each.shape, each.stride(), each.dtype) for each in self._shaped]
 
 
 class BlockState:
@@ -29,53 +73,42 @@ class BlockState:
         hooks += [each.forward for each in modules[1:] if _is_wrapped(each)]
         self._has_hooks, self._all_collect = bool(hooks), all(map(only_collects, hooks))
         self._is_training = any(module.training for module in modules)
-        self._containers = list({id(each): each for each in _containers(block, modules)}.values())
-        self._snapshot = backend.kernels.Snapshot(self._containers)
+        self._backend = backend
+        self._containers = {id(each): each for each in _containers(block, modules)}
+        self._snapshot = backend.kernels.Snapshot(list(self._containers.values()))
         self._contents = self._snapshot.contents()
-        self._kinds = list({type(module) for module in modules})
-        self._forwards = [kind.forward for kind in self._kinds]
+        self._outside = _Watch(Reads(), backend)
+        self._inner, self._kinds = modules[1:], list(map(type, modules))
         tensors = {id(each): each for each in self._contents if isinstance(each, Tensor)}
         self.tensor_ids = set(tensors)
-        # A quantized weight replaces its parts or writes to them, but never moves one.
-        parts = {id(part) for each in tensors.values() for part in vars(each).values()}
-        self._tensors = [
-            each for key, each in tensors.items() if key not in parts and _has_own_memory(each)
-        ]
-        self._aliases = [each.detach() for each in self._tensors]
+        self._memory = _Memory(list(tensors.values()))
 
     def objection(self) -> str | None:
         """Why this call has to run the block's own code."""
         if self._has_hooks and (not self._all_collect or is_collecting()):
             return "a module in it has a hook or a wrapper"
+        if not self._memory.is_allocated:
+            return "a weight's storage is too small for it"
         return "it is in training mode" if self._is_training else None
 
-    def holds(self) -> bool:
+    def holds(self, block: nn.Module) -> bool:
         return (
             self._snapshot.holds()
-            and all(map(Tensor.is_set_to, self._tensors, self._aliases))
-            and [kind.forward for kind in self._kinds] == self._forwards
+            and self._memory.holds()
+            and self._outside.holds()
+            and [type(block), *map(type, self._inner)] == self._kinds
         )
 
-    @contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Undoes what a traced call does to the block's attributes, and objects to that."""
-        copies = [copy.copy(each) for each in self._containers]
-        try:
-            yield
-        finally:
-            if not self._snapshot.holds():
-                for container, original in zip(self._containers, copies, strict=True):
-                    _restore(container, original)
-                raise Unrecognised("it changes its own attributes")
+    def new_lookups(self) -> Lookups:
+        return Lookups(self._containers.values())
 
+    def watch(self, reads: Reads) -> None:
+        """What a recording has read outside the block, from now on."""
+        self._outside = _Watch(self.reads | reads, self._backend)
 
-def _restore(container: Any, original: Any) -> None:
-    if isinstance(container, list):
-        container[:] = original
-    else:
-        for key in container.keys() - original.keys():
-            del container[key]
-        container.update(original)
+    @property
+    def reads(self) -> Reads:
+        return self._outside.reads
 
 
 def _is_wrapped(module: nn.Module) -> bool:
@@ -84,6 +117,13 @@ def _is_wrapped(module: nn.Module) -> bool:
 
 def _has_own_memory(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and not (tensor.is_meta or tensor.is_sparse)
+
+
+def _is_allocated(tensor: Tensor) -> bool:
+    """It is not after `untyped_storage().resize_(0)`, by which offloading frees a weight."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = int(tensor.storage_offset()) + sum((size - 1) * stride for size, stride in steps)
+    return not tensor.numel() or last * tensor.itemsize < tensor.untyped_storage().nbytes()
 
 
 def _containers(block: nn.Module, modules: list[nn.Module]) -> Iterator[Any]:

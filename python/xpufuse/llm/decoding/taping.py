@@ -16,13 +16,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from xpufuse.backends import Backend
-from xpufuse.fusion.effects import storages
+from xpufuse.fusion.effects import may_draw, storages
 from xpufuse.fusion.nodes import example, is_in_place, spelling
 from xpufuse.llm.decoding.attention import attention_into, plain_arguments
 from xpufuse.llm.decoding.buffers import buffer_of
 from xpufuse.llm.decoding.cache import Token, update_cache
 from xpufuse.llm.decoding.tracing import varies
 from xpufuse.llm.decoding.watching import CannotRepeat, Watcher
+from xpufuse.ops.attentions.dense import scaled_dot_product_attention
 
 
 def lower(graph: Graph, backend: Backend) -> Callable[..., Any]:
@@ -31,10 +32,14 @@ def lower(graph: Graph, backend: Backend) -> Callable[..., Any]:
     with torch.inference_mode(False), torch.no_grad():
         for node in graph.nodes:
             lowering.add(node)
-    forward = GraphModule(nn.Module(), lowering.graph).forward
-    step = partial(forward, *lowering.constants)
+    step = partial(function_of(lowering.graph), *lowering.constants)
     vars(step)["kept"] = lowering.kept
     return step
+
+
+def function_of(graph: Graph) -> Callable[..., Any]:
+    """It does not hold the graph, whose cycles would keep the weights until a collection."""
+    return partial(type(GraphModule(nn.Module(), graph)).forward, None)
 
 
 class _Lowering:
@@ -51,7 +56,8 @@ class _Lowering:
 
     def add(self, node: Node) -> None:
         if "constant" in node.meta:
-            self.fixed[node] = node.meta["constant"]
+            # A view of the parameter itself would stand in the way of swap_tensors.
+            self.fixed[node] = node.meta["constant"].detach()
         elif node.op == "placeholder":
             self.computed[node] = self.graph.placeholder(node.name)
         elif node.op == "output":
@@ -83,6 +89,11 @@ class _Lowering:
     def _may_be_taped(self, node: Node) -> bool:
         inputs = node.all_input_nodes
         if varies(node) or any(map(varies, inputs)) or node.target is update_cache:
+            return False
+        # Taping runs it once, which would use up random numbers.
+        if node.target is scaled_dot_product_attention or (
+            "producer" in node.meta and may_draw(node)
+        ):
             return False
         if node.target is operator.getitem and not isinstance(example(inputs[0]), Tensor):
             return inputs[0] in self.fixed

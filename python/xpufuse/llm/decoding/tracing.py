@@ -21,9 +21,9 @@ from torch.overrides import TorchFunctionMode
 from xpufuse.fusion.nodes import example, is_in_place
 from xpufuse.llm.decoding.cache import update_cache
 from xpufuse.llm.decoding.calls import MASK_RANK, Unrecognised, map_inputs
+from xpufuse.llm.decoding.following import Follower
 from xpufuse.llm.decoding.stand_ins import CacheStandIn, Length
 from xpufuse.llm.weights import QuantizedWeight
-from xpufuse.ops.arguments import autocast_dtype
 from xpufuse.ops.eligibility import PLAIN_TYPES
 
 KEY_COUNTS = 37, 3
@@ -38,13 +38,18 @@ _OPERATORS: dict[str, Any] = {"__getitem__": operator.getitem, "__setitem__": op
 
 
 def trace(
-    forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], own: Container[int]
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    own: Container[int],
+    follower: Follower,
+    settings: Callable[[], object],
 ) -> Graph:
     """The placeholders are the call's inputs, and then the block's own tensors, which have the ids
-    in `own`. Each of those is its node's `meta["constant"]`."""
-    tracer = _Tracer(own, args[0])
+    in `own`. Each of those is its node's `meta["constant"]`. `settings` must not change."""
+    tracer = _Tracer(own, follower, settings)
     args, values = map_inputs(tracer.add_input, (args, tuple(kwargs.values())))
-    with tracer, _quiet():
+    with tracer, _quiet(), follower.following():
         out = forward(*args, **dict(zip(kwargs, values, strict=True)))
     if type(out) not in (tuple, type(args[0])):
         raise Unrecognised(f"it returns a {type(out).__name__}")
@@ -58,12 +63,13 @@ def varies(node: Node) -> bool:
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, own: Container[int], x: Tensor) -> None:
+    def __init__(
+        self, own: Container[int], follower: Follower, settings: Callable[[], object]
+    ) -> None:
         super().__init__()
-        self.graph, self.own = Graph(), own
+        self.graph, self.own, self.follower = Graph(), own, follower
         self.fake_mode = FakeTensorMode()
-        self.autocast = partial(autocast_dtype, x)
-        self.first_autocast = self.autocast()
+        self.settings, self.first_settings = settings, settings()
         self.nodes: dict[int, Node] = {}
         # The values with the second number of keys, where they may differ.
         self.twins: dict[Node, Any] = {}
@@ -97,6 +103,10 @@ class _Tracer(TorchFunctionMode):
         return self.nodes[id(value)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self.follower.in_traced_call():
+            return self._add_call(func, args, kwargs)
+
+    def _add_call(self, func: Any, args: Any, kwargs: Any) -> Any:
         is_attribute = func.__name__ == "__get__"
         name = func.__self__.__name__ if is_attribute else func.__name__
         if name in _FACTS:
@@ -107,8 +117,8 @@ class _Tracer(TorchFunctionMode):
             return next((shape[dim] for dim in (*args[1:], *kwargs.values())), shape)
         if name in _FACTS_OF_FIXED_SIZES and not varies(args[0]):
             return func(example(args[0]), **kwargs)
-        if self.autocast() != self.first_autocast:
-            raise Unrecognised("it switches autocast")
+        if self.settings() != self.first_settings:
+            raise Unrecognised("it switches a setting, such as autocast")
 
         if is_attribute:
             node = self.graph.call_function(getattr, (args[0], name))
@@ -150,7 +160,7 @@ class _Tracer(TorchFunctionMode):
     def _update_cache(
         self, cache: Node, key: Tensor, value: Tensor, *args: Any, **more: Any
     ) -> Any:
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), self.follower.in_traced_call():
             given = map_aggregate(((cache, key, value, *args), more), self.argument)
             node = self.graph.call_function(update_cache, *given)
             pairs = self._for_each_count(key, -2), self._for_each_count(value, -2)

@@ -1,0 +1,101 @@
+"""Runs a recording on a thread of its own.
+
+A recording enters modes, some of them PyTorch's, that an exception between two instructions would
+leave on for good. Ctrl-C and other signals raise only in the main thread, and modes end with their
+thread.
+"""
+
+import _thread
+import contextvars
+import gc
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+T = TypeVar("T")
+
+_one_at_a_time = threading.Lock()
+
+
+def has_foreign_mode() -> bool:
+    """Whether a function mode does more than set the default device."""
+    return any(type(each) is not DeviceContext for each in _get_current_function_mode_stack())
+
+
+def isolated(work: Callable[[], T], device: torch.device) -> T:
+    """With this thread's settings for the device, and no gradients."""
+    wanted = [partial(_collected, work, _settings(device))]
+    outcomes: list[Any] = []
+    running, ended = threading.Lock(), threading.Lock()
+
+    def run() -> None:
+        with running:
+            try:
+                outcomes.append(wanted.pop()())
+            except BaseException as error:
+                outcomes.append(error)
+        ended.release()
+
+    ended.acquire()
+    try:
+        # threading.Thread's handshake is Python, and can hang if it is interrupted.
+        _thread.start_new_thread(contextvars.copy_context().run, (run,))
+        _wait_for(ended)
+    finally:
+        wanted.clear()  # Work that has not begun never will.
+        _wait_for(running)
+    outcome: T = outcomes.pop()
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
+
+
+def _wait_for(lock: threading.Lock) -> None:
+    """A signal may fail to wake us, and until we handle it Python 3.11 stalls a profiled thread."""
+    while not lock.acquire(timeout=0.02):
+        pass
+    lock.release()
+
+
+def _settings(device: torch.device) -> list[Callable[[], AbstractContextManager[Any]]]:
+    kind = device.type
+    autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    settings: list[Callable[[], AbstractContextManager[Any]]] = [
+        torch.no_grad,
+        partial(torch.autocast, kind, *autocast) if autocast[1] else nullcontext,
+        *(partial(torch.device, each.device) for each in _get_current_function_mode_stack()),
+    ]
+    if kind != "cpu":
+        module = getattr(torch, kind)
+        stream = module.current_stream(device)
+        settings += [
+            partial(module.stream, stream),
+            partial(module.device, module.current_device()),
+        ]
+    return settings
+
+
+def _collected(work: Callable[[], T], settings: list[Callable[[], Any]]) -> T:
+    """Graphs are cycles that hold weights. With collection paused they stay in the youngest
+    generation, where they are cheap to find, and no finalizer passes for the block's own code."""
+    with _one_at_a_time, ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        stack.callback(gc.collect, 0)
+        stack.callback(_leave_fake_mode)
+        for setting in settings:
+            stack.enter_context(setting())
+        return work()
+
+
+def _leave_fake_mode() -> None:
+    """If an exception has left it on, since it also sets flags for the whole process."""
+    if mode := torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        mode.__exit__(None, None, None)
