@@ -220,6 +220,7 @@ def _nf4_state(**changes):
         # Values that make no sense.
         ("gptq", _config(num_key_value_heads=3), "3, which does not divide"),
         ("gptq", _config(rms_norm_eps=-1.0), "rms_norm_eps -1.0"),
+        ("gptq", _config(sliding_window="4096"), "sliding_window '4096'"),
         ("awq", _config(rope_theta=0), "rope_theta 0"),
         ("gptq", _config(hidden_act="soft"), "describes no model.*soft"),
         ("gptq", _config(model_type="unheard_of"), "describes no model.*unheard_of"),

@@ -38,7 +38,7 @@ class WeightSlice(Tensor):
         return ["plain"], None
 
     @classmethod
-    def __tensor_unflatten__(cls, tensors: dict[str, Tensor], *_: object) -> "WeightSlice":
+    def __tensor_unflatten__(cls, tensors: dict[str, Tensor], *_: object) -> Any:
         return cls(tensors["plain"])
 
     @classmethod

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from xpufuse.llm.checkpoints.parts import CheckpointError
+from xpufuse.llm.checkpoints.parts import CheckpointError, is_size
 
 # A model without data costs nothing for its widths, but a module for each of these.
 _LAYERS = re.compile(r"((num|n)_(\w+_)?|encoder_|decoder_)(layers?|blocks)")
 _EXPERTS = re.compile(r"(moe_)?(num|n)_(\w+_)?experts")
 _POSITIVE = re.compile(r"rope_theta|rotary_emb_base|max_position_embeddings|n_positions")
-_NOT_NEGATIVE = re.compile(r"\w*norm_eps(ilon)?|sliding_window")
+_NOT_NEGATIVE = re.compile(r"\w*norm_eps(ilon)?")
 # Elements. Tables of positions and masks are not stored, so no tensor bounds them.
 _LARGEST_TABLE = 1 << 30
 # Older models stored these tables, which are now computed.
@@ -33,6 +33,10 @@ def check_numbers(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> N
                 check_numbers(value, tensors)
         elif isinstance(value, int | float) and (fault := _fault(name, value, tensors, widest)):
             raise CheckpointError(f"its configuration has {name} {value}, {fault}")
+    # Any model's cache takes this, so no model's configuration checks it.
+    window = config.get("sliding_window")
+    if window not in (None, 0) and not is_size(window):
+        raise CheckpointError(f"its configuration has sliding_window {window!r}, not a size")
     heads, shared = config.get("num_attention_heads"), config.get("num_key_value_heads")
     if isinstance(heads, int) and isinstance(shared, int) and shared and heads % shared:
         raise CheckpointError(

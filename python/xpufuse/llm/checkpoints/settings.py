@@ -68,7 +68,7 @@ def checked_settings(given: object) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     keys: dict[str, str] = {}
     for key, value in given.items():
-        name = _SYNONYMS.get(key, key)
+        name: str = _SYNONYMS.get(key) or key
         if value is None:
             continue
         if name in _FIXED:

@@ -65,7 +65,7 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
         self._settle(lambda each: each.index_select(0, beam_idx.to(each.device)))
 
     def _settle(self, copied: Callable[[Tensor], Tensor]) -> Any:
-        vars(self).update(keys=copied(self._room.keys), values=copied(self._room.values))
+        self.__dict__.update(keys=copied(self._room.keys), values=copied(self._room.values))
         self.__class__ = DynamicLayer
         del self._room
         return self
