@@ -25,6 +25,17 @@ int2 width_first(const Conv2dGeometry::Pair& pair) {
   return {static_cast<int>(pair[1]), static_cast<int>(pair[0])};
 }
 
+Image dense_pixels(const View& pixels, Index height, Index width) {
+  const Index pitch = pixels.rows.inner_stride;
+  return {pixels.data,
+          pitch * width * height,
+          1,
+          pitch * width,
+          pitch,
+          static_cast<int>(height),
+          static_cast<int>(width)};
+}
+
 }  // namespace
 
 CUtensorMap map_matrix(const void* data, CUtensorMapDataType type, std::array<Index, 2> sizes,
@@ -43,10 +54,14 @@ CUtensorMap map_matrix(const void* data, CUtensorMapDataType type, std::array<In
 }
 
 Boxes Boxes::of_matrix(const View& matrix) {
-  return {.map = map_matrix(matrix.data, CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
-                            {matrix.columns.size, matrix.rows.size},
-                            matrix.rows.inner_stride * Index{sizeof(float)}, {kChunk, kBlock},
-                            CU_TENSOR_MAP_SWIZZLE_128B)};
+  const auto& [data, rows, columns] = matrix;
+  return {.map = map_matrix(data, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, {columns.size, rows.size},
+                            rows.inner_stride * Index{sizeof(float)}, {kChunk, kBlock},
+                            CU_TENSOR_MAP_SWIZZLE_128B),
+          .pixels = dense_pixels(matrix, 1, rows.size),
+          .channels = columns.size,
+          .chunks_a_tap = Divisor(ceil_div(columns.size, kChunk)),
+          .out_width = Divisor(rows.size)};
 }
 
 Boxes Boxes::of_image(const View& pixels, const Conv2dProblem& problem) {
@@ -55,6 +70,9 @@ Boxes Boxes::of_image(const View& pixels, const Conv2dProblem& problem) {
   const auto [samples, channels, height, width] = problem.x;
   const int2 filter = width_first({problem.weight[2], problem.weight[3]});
   Boxes boxes{.image = true,
+              .pixels = dense_pixels(pixels, height, width),
+              .samples = static_cast<int>(samples),
+              .channels = static_cast<int>(channels),
               .taps = filter.x * filter.y,
               .chunks_a_tap = Divisor(ceil_div(channels, kChunk)),
               .filter_width = Divisor(filter.x),

@@ -21,8 +21,8 @@ View filters_for_windows(const Tensor& weight) {
 }
 
 void convolve(const Stream& stream, const Windows& windows, const View& filters,
-              const Epilogue& epilogue, const Tensor& out) {
-  const auto split = prepare(stream, filters, {.split = true});
+              const Epilogue& epilogue, const Tensor& out, bool has_gaps = false) {
+  const auto split = prepare(stream, filters, {.split = true, .has_gaps = has_gaps});
   matmul(stream, Order::raw_by_split, windows.boxes(), split.split, epilogue, pixels_of(out));
 }
 
@@ -53,7 +53,7 @@ void strided_input_grad(const Stream& stream, const View& grad_z, const Tensor& 
   fill_image(stream, pixels_of(filters.view), by_phase.weight,
              PhaseFilters{phases, Image::of(weight)});
   const auto results = channels_last_image(stream, by_phase.out());
-  convolve(stream, {grad_z, by_phase}, filters_of(filters.view), {}, results.view);
+  convolve(stream, {grad_z, by_phase}, filters_of(filters.view), {}, results.view, true);
   fill_image(stream, pixels_of(grad_x), problem.x, Interleaved{phases, Image::of(results.view)});
 }
 

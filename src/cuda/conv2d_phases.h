@@ -49,6 +49,7 @@ struct Phases {
   }
 };
 
+// A tap that the original filter lacks is a gap, which Unsplit knows as -0.
 struct PhaseFilters {
   Phases phases;
   Image weight;
@@ -56,8 +57,11 @@ struct PhaseFilters {
   XPUFUSE_DEVICE float operator()(int merged, int row, int column, int filter) const {
     const auto [phase, channel] = phases.channels.divide(merged);
     const auto [phase_down, phase_across] = phases.phases_across.divide(phase);
-    return weight.at(filter, phases.down.original(phase_down, row),
-                     phases.across.original(phase_across, column), channel);
+    const int tap_row = phases.down.original(phase_down, row);
+    const int tap_column = phases.across.original(phase_across, column);
+    if (!weight.holds(tap_row, tap_column)) return -0.0F;
+    const float value = weight.at(filter, tap_row, tap_column, channel);
+    return value == 0 ? 0.0F : value;
   }
 };
 

@@ -66,9 +66,13 @@ struct Image {
             static_cast<int>(tensor.shape[3])};
   }
 
+  [[nodiscard]] XPUFUSE_DEVICE bool holds(int row, int column) const {
+    return row >= 0 && row < height && column >= 0 && column < width;
+  }
+
   // Zero beyond its edges.
   [[nodiscard]] XPUFUSE_DEVICE float at(int sample, int row, int column, int channel) const {
-    if (row < 0 || row >= height || column < 0 || column >= width) return 0;
+    if (!holds(row, column)) return 0;
     return __ldg(data + sample * sample_stride + channel * channel_stride + row * row_stride +
                  column * column_stride);
   }

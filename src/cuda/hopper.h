@@ -58,6 +58,15 @@ XPUFUSE_DEVICE float4 load_now(const float* address) {
   return quad;
 }
 
+// Else zero. It has no branch, so that many can be under way at once.
+XPUFUSE_DEVICE float load_if(const float* address, bool is_wanted) {
+  float value = 0;  // NOLINT(misc-const-correctness): the statement writes it.
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted ld.global.f32 %0, [%1]; }"
+               : "+f"(value)
+               : "l"(address), "r"(static_cast<int>(is_wanted)));
+  return value;
+}
+
 // A thread's own asynchronous copy of 16 bytes. It waits for those that it has committed together.
 XPUFUSE_DEVICE void copy_piece(SharedAddress to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)

@@ -7,15 +7,15 @@
 namespace xpufuse::cuda {
 
 // The codes are set in numbers that count in ones from their bit. bf16 has room only for the
-// lowest.
-template <DType kDType>
+// lowest. Its levels come out halved kHalvings times.
+template <DType kDType, unsigned kHalvings = 0>
 class Int4Levels {
  public:
   // For the codes at `bit`, which is 0 or 4, of each half of a word.
   XPUFUSE_DEVICE Int4Levels(unsigned bit, std::uint32_t zero)
       : place_(kIsFloat16 ? bit : 0),
         shift_(kIsFloat16 ? 0 : bit),
-        counting_(0x10001 * (kIsFloat16 ? 0x6400 - (place_ << 10U) : 0x4300)),
+        counting_(0x10001 * (kIsFloat16 ? 0x6400 - (place_ << 10U) : 0x4300 - (kHalvings << 7U))),
         offset_(zero * (0x10001U << place_) + counting_) {}
 
   XPUFUSE_DEVICE std::uint32_t operator()(std::uint32_t codes) const {

@@ -9,6 +9,10 @@ namespace xpufuse::cuda {
 // A lane's two channels by two rows of x.
 using RunSums = std::array<float, 4>;
 
+// A bf16 x can be so large that its sums would overflow before they are scaled.
+template <DType kDType>
+inline constexpr unsigned kLevelHalvings = kDType == DType::bfloat16 ? 10 : 0;
+
 template <DType kDType>
 XPUFUSE_DEVICE void multiply_warp(RunSums& d, const Fragment& a, uint2 b) {
 #define XPUFUSE_MMA(type)                                                    \
@@ -34,7 +38,8 @@ XPUFUSE_DEVICE void add_run(RunSums& sums, float2 words, std::array<std::uint32_
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const std::uint32_t word = __float_as_uint(i % 2 == 0 ? words.x : words.y);
-      levels[i] = Int4Levels<kDType>(4 * high, zeros[i % 2])(spread_bytes(word, i / 2));
+      levels[i] = Int4Levels<kDType, kLevelHalvings<kDType>>(
+          4 * high, zeros[i % 2])(spread_bytes(word, i / 2));
     }
     multiply_warp<kDType>(sums, levels, high == 0 ? uint2{x.x, x.y} : uint2{x.z, x.w});
   }

@@ -12,10 +12,17 @@ struct Place {
   int row, pair;
 };
 
+// Where a thread's sum lies: in which of its two raw lines, how far from its first split row, and
+// which of the four that it has among sixteen split rows that is.
+XPUFUSE_DEVICE int line_of(int sum) { return sum / 2 % 2; }
+XPUFUSE_DEVICE int split_row_of(int sum) { return sum / 4 * 8 + sum % 2; }
+XPUFUSE_DEVICE int quarter_of(int sum) { return sum / 4 % 2 * 2 + sum % 2; }
+
+XPUFUSE_DEVICE std::array<float, 4> spread(float4 quad) { return {quad.x, quad.y, quad.z, quad.w}; }
+
 struct RawBlock {
   using Row = std::array<float, kBlock / 4>;
   std::array<Row, 2> rows;
-  std::array<BlockScale, 2> scales;
 
   // With kSumsLines a box's lines run along the sum. Neither case has a bank conflict.
   template <bool kSumsLines>
@@ -40,20 +47,47 @@ struct RawBlock {
         }
       }
     }
-    scales = {scale_of(rows[0]), scale_of(rows[1])};
+  }
+};
+
+// A raw line keeps its scale from block to block, until a value outgrows it. Its sums carry that
+// scale too, which spares a multiplication for each of them in every block.
+struct RawScales {
+  std::array<Magnitudes, 2> seen;  // By this thread, one of the four that hold a line.
+  std::array<BlockScale, 2> lines;
+
+  // By the whole warp.
+  template <std::size_t kSums>
+  XPUFUSE_DEVICE void admit(const RawBlock& raw, std::array<float, kSums>& sums, bool is_first) {
+#pragma unroll
+    for (int line = 0; line < 2; ++line) {
+#pragma unroll
+      for (int i = 0; i < kBlock / 4; i += 2)
+        seen[line].add(raw.rows[line][i], raw.rows[line][i + 1]);
+    }
+    if (__all_sync(~0U, lines[0].holds(seen[0]) && lines[1].holds(seen[1]))) return;
+
+    std::array<float, 2> factors;
+#pragma unroll
+    for (int line = 0; line < 2; ++line) {
+      seen[line].share_largest<4>();
+      const BlockScale old = lines[line];
+      if (!old.holds(seen[line])) lines[line] = BlockScale::of(seen[line], 1);
+      factors[line] = old.unit() * lines[line].scale() * 0x1p-14F;
+    }
+    if (!is_first) multiply_lines(sums, factors);
   }
 
-  // Four neighbouring threads hold a row.
-  static XPUFUSE_DEVICE BlockScale scale_of(const Row& row) {
-    std::array<float, 4> largest;
+  template <std::size_t kSums>
+  XPUFUSE_DEVICE void undo(std::array<float, kSums>& sums) const {
+    multiply_lines(sums, {lines[0].unit(), lines[1].unit()});
+  }
+
+  template <std::size_t kSums>
+  static XPUFUSE_DEVICE void multiply_lines(std::array<float, kSums>& sums,
+                                            std::array<float, 2> factors) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      largest[i] = fmaxf(fmaxf(fabsf(row[4 * i]), fabsf(row[4 * i + 1])),
-                         fmaxf(fabsf(row[4 * i + 2]), fabsf(row[4 * i + 3])));
-    }
-    float all = fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]));
-    all = fmaxf(all, __shfl_xor_sync(~0U, all, 1));
-    return BlockScale::of(fmaxf(all, __shfl_xor_sync(~0U, all, 2)));
+    for (int each = 0; each < kSums; ++each) sums[each] *= factors[line_of(each)];
   }
 };
 
@@ -71,16 +105,14 @@ XPUFUSE_DEVICE std::array<float4, kColumns / 16> load_units(const float* units, 
 struct SplitBlock {
   static constexpr int kSteps = kBlock / 16;
   std::array<Fragment, kSteps> high, low;
-  std::array<float, 2> units;
 
-  XPUFUSE_DEVICE explicit SplitBlock(const RawBlock& raw) {
+  XPUFUSE_DEVICE SplitBlock(const RawBlock& raw, const RawScales& scales) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      units[row] = raw.scales[row].unit() * kUnitCorrection;
 #pragma unroll
       for (int eighth = 0; eighth < kBlock / 8; ++eighth) {
         const SplitPair parts = split_pair<false>(
-            raw.rows[row][2 * eighth], raw.rows[row][2 * eighth + 1], raw.scales[row].scale());
+            raw.rows[row][2 * eighth], raw.rows[row][2 * eighth + 1], scales.lines[row].scale());
         high[eighth / 2][eighth % 2 * 2 + row] = parts.high;
         low[eighth / 2][eighth % 2 * 2 + row] = parts.low;
       }
@@ -108,20 +140,17 @@ struct SplitBlock {
     for (int step = 0; step < kSteps; ++step) multiply<true>(products, high[step], part(step, 0));
     commit_products();
   }
-
-  // Undoes both scales, and goes on summing in ordinary fp32, which rounds to nearest.
-  template <std::size_t kSums>
-  XPUFUSE_DEVICE void add_products(const std::array<float, kSums>& products,
-                                   const std::array<float4, kSums / 8>& columns,
-                                   std::array<float, kSums>& sums) const {
-#pragma unroll
-    for (int each = 0; each < kSums; ++each) {
-      const auto [a, b, c, d] = columns[each / 8];
-      const std::array column_units{a, b, c, d};
-      sums[each] +=
-          products[each] * units[each / 2 % 2] * column_units[each / 4 % 2 * 2 + each % 2];
-    }
-  }
 };
+
+// Undoes the split operand's scales, and goes on summing in ordinary fp32, which rounds to nearest.
+template <std::size_t kSums>
+XPUFUSE_DEVICE void add_products(const std::array<float, kSums>& products,
+                                 const std::array<float4, kSums / 8>& units,
+                                 std::array<float, kSums>& sums) {
+#pragma unroll
+  for (int each = 0; each < kSums; ++each) {
+    sums[each] += products[each] * spread(units[each / 8])[quarter_of(each)];
+  }
+}
 
 }  // namespace xpufuse::cuda

@@ -5,7 +5,9 @@
 
 #include "cuda/matmul.h"
 #include "cuda/matmul_block.h"
+#include "cuda/matmul_guard.h"
 #include "cuda/matmul_pipeline.h"
+#include "cuda/matmul_plain.h"
 #include "cuda/warpgroups.h"
 
 namespace xpufuse::cuda {
@@ -20,6 +22,7 @@ XPUFUSE_DEVICE void pass_turn(int half) {
 // A Job is a Matmul, or derives from it to do something else with a finished tile.
 template <Order kOrder, int kColumns, class Job>
 XPUFUSE_DEVICE void consume(const Job& matmul, Ring<kColumns> ring, int half) {
+  constexpr bool kSumsLines = kOrder == Order::split_by_raw;
   const unsigned thread = threadIdx.x % kWarpgroup;
   const Place place{static_cast<int>(thread / 4 * 2), static_cast<int>(thread % 4)};
   if (half == 1) pass_turn(half);
@@ -30,26 +33,43 @@ XPUFUSE_DEVICE void consume(const Job& matmul, Ring<kColumns> ring, int half) {
                         task.split_tile * kColumns + static_cast<int>(thread));
     std::array<float, kColumns / 2> sums{};
     std::array<float, kColumns / 2> products{};
+    RawScales scales;
+    RangeGuard<kColumns> guard;
     for (int block = task.first_block; block < task.end_block; ++block, ring.advance()) {
       // From global memory, and so a whole block before they are needed.
       const Index first_unit = matmul.split.line(block, task.split_tile * kColumns);
       const auto units = load_units<kColumns>(matmul.split.units + first_unit, place);
+      const auto ranges = RangeGuard<kColumns>::load(matmul.split.ranges + first_unit);
       ring.filled().wait(ring.parity);
       RawBlock raw;
-      raw.load<kOrder == Order::split_by_raw>(ring.box(2 * half), place);
-      const SplitBlock parts(raw);
+      raw.load<kSumsLines>(ring.box(2 * half), place);
+      scales.admit(raw, sums, block == task.first_block);
+      const SplitBlock parts(raw, scales);
 
       await_turn(half);
       parts.start_products(products, ring.split());
       pass_turn(half);
+      guard.add(ranges);
       await_products();
       pin(products);
       ring.release();
-      parts.add_products(products, units, sums);
+      add_products(products, units, sums);
     }
-    matmul.template finish<kOrder != Order::raw_by_split>(
-        task.slice, task.raw_tile * kTileRows + half * kBlock + place.row,
-        task.split_tile * kColumns + 2 * place.pair, sums);
+
+    const int raw_line = task.raw_tile * kTileRows + half * kBlock + place.row;
+    const int split_row = task.split_tile * kColumns + 2 * place.pair;
+    SumSet doubtful = 0;
+    if (guard.may_doubt(scales, sums)) [[unlikely]] {
+      const Index last_unit = matmul.split.line(task.end_block - 1, task.split_tile * kColumns);
+      doubtful = guard.doubtful(sums, products,
+                                load_units<kColumns>(matmul.split.units + last_unit, place),
+                                matmul.split.rows - split_row);
+    }
+    scales.undo(sums);
+    if (__any_sync(~0U, doubtful != 0)) [[unlikely]] {
+      PlainSums<kSumsLines>{matmul, task, raw_line, split_row}.redo(doubtful, sums);
+    }
+    matmul.template finish<kOrder != Order::raw_by_split>(task.slice, raw_line, split_row, sums);
   }
   if (half == 0) await_turn(half);
 }

@@ -30,20 +30,24 @@ XPUFUSE_DEVICE void write_split(const SplitMatrix& out, const Patch& patch, int 
 #pragma unroll
   for (int each = 0; each < 4; ++each) {
     const auto [a, b, c, d] = row_of(patch, each);
-    float largest = fmaxf(fmaxf(fabsf(a), fabsf(b)), fmaxf(fabsf(c), fabsf(d)));
-#pragma unroll
-    for (int mask = kPatches / 2; mask > 0; mask /= 2) {
-      largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, mask));
-    }
+    Magnitudes magnitudes;
+    magnitudes.add(a, b);
+    magnitudes.add(c, d);
+    magnitudes.share_largest<kPatches>();
+    magnitudes.share_smallest<kPatches>();
+    const auto scale = BlockScale::of(magnitudes);
     const int row = first_row + each;
     if (row >= out.rows) continue;
-    const auto scale = BlockScale::of(largest);
     const SplitPair first = split_pair<true>(a, b, scale.scale());
     const SplitPair second = split_pair<true>(c, d, scale.scale());
     char* high = out.high_part(block, row, 4 * across);
     *reinterpret_cast<uint2*>(high) = {first.high, second.high};
     *reinterpret_cast<uint2*>(high + SplitMatrix::kLowOffset) = {first.low, second.low};
-    if (across == 0) out.unit(block, row) = scale.unit();
+    if (across == 0) {
+      const Index index = out.unit_index(block, row);
+      out.units[index] = scale.unit() * kUnitCorrection;
+      out.ranges[index] = Range::of(magnitudes, scale);
+    }
   }
 }
 
@@ -154,11 +158,17 @@ class Carver {
     return memory_ == nullptr || count == 0 ? nullptr : reinterpret_cast<T*>(memory_ + offset);
   }
 
-  SplitMatrix take_split(Index rows, Index length) {
+  SplitMatrix take_split(const Unsplit& unsplit) {
+    const int rows = unsplit.view.rows.size;
     const Index padded = round_up(rows, tile_columns_for(rows));
-    const Index blocks = ceil_div(length, kBlock);
-    return {take<char>(blocks * padded * SplitMatrix::kRowBytes), take<float>(blocks * padded),
-            static_cast<int>(rows), static_cast<int>(padded), static_cast<int>(blocks)};
+    const Index blocks = ceil_div(unsplit.view.columns.size, kBlock);
+    return {take<char>(blocks * padded * SplitMatrix::kRowBytes),
+            take<float>(blocks * padded),
+            take<Range>(blocks * padded),
+            rows,
+            static_cast<int>(padded),
+            static_cast<int>(blocks),
+            unsplit};
   }
 
   [[nodiscard]] Index used() const { return used_; }
@@ -179,14 +189,16 @@ Prepared prepare(const Stream& stream, const View& source, Forms forms, const Ep
   const bool copied = forms.aligned && (!readable || grad.activation != Activation::none);
   if (!copied && !forms.split && !forms.transposed && !grad.grad_bias) return {source};
 
+  const auto* pre_activation = static_cast<const float*>(grad.pre_activation.data);
+  const Unsplit unsplit{source, pre_activation, grad.activation, forms.has_gaps};
   Prepared result;
   View copy{nullptr, Axis::of(rows, round_up(columns, 4)), Axis::of(columns, 1)};
   float* sums = nullptr;
   const auto carve = [&](char* memory) {
     Carver carver(memory);
     if (copied) copy.data = carver.take<float>(rows * copy.rows.inner_stride);
-    if (forms.split) result.split = carver.take_split(rows, columns);
-    if (forms.transposed) result.transposed = carver.take_split(columns, rows);
+    if (forms.split) result.split = carver.take_split(unsplit);
+    if (forms.transposed) result.transposed = carver.take_split(unsplit.transposed());
     if (grad.grad_bias) sums = carver.take<float>(row_tiles * columns);
     return carver.used();
   };
@@ -194,7 +206,6 @@ Prepared prepare(const Stream& stream, const View& source, Forms forms, const Ep
   carve(result.memory.data());
   result.aligned = copied ? copy : source;
 
-  const auto* pre_activation = static_cast<const float*>(grad.pre_activation.data);
   const auto run = [&]<bool kVectors> {
     gpu::launch(
         stream, row_tiles * column_tiles,

@@ -11,6 +11,7 @@ struct Forms {
   bool aligned = false;     // fp32 that the copy engine can read. Only copied if it has to be.
   bool split = false;       // Split, for a sum along its rows.
   bool transposed = false;  // Its transpose, split.
+  bool has_gaps = false;    // As in Unsplit.
 };
 
 struct Prepared {
@@ -20,7 +21,7 @@ struct Prepared {
 };
 
 // With `grad`, the source views grad.grad_out. It is first taken back through the activation, and
-// its columns are summed into grad.grad_bias.
+// its columns are summed into grad.grad_bias. The source must outlast the split forms' products.
 Prepared prepare(const Stream& stream, const View& source, Forms forms,
                  const EpilogueGrad& grad = {});
 

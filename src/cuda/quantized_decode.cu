@@ -158,7 +158,7 @@ struct DecodeInt4 {
       const int first = at / kOutputs * slices * kOutputs + at % kOutputs;
       float sum = 0;
       for (int slice = 0; slice < slices; ++slice) sum += group.local()[first + slice * kOutputs];
-      output(Index{row} * channels + channel, channel, sum);
+      output(Index{row} * channels + channel, channel, sum * (1U << kLevelHalvings<kDType>));
     }
   }
 };

@@ -1,27 +1,15 @@
 // An fp32 value as two fp16 parts: value · scale = high + low. Each block of kBlock values along
-// the summed dimension has its own scale, a power of two that takes its largest to [2^14, 2^15).
+// the summed dimension has a scale, a power of two that takes its largest to just below 2^15.
 #pragma once
 
-#include "gpu/device.h"
+#include "cuda/activate.h"
+#include "cuda/hopper.h"
+#include "cuda/split_range.h"
+#include "cuda/view.h"
 
 namespace xpufuse::cuda {
 
 inline constexpr int kBlock = 64;
-
-struct BlockScale {
-  std::uint32_t exponent;  // The largest value's, biased, within what a float's scale can reach.
-
-  static XPUFUSE_DEVICE BlockScale of(float largest) {
-    return {min(max(__float_as_uint(largest) >> 23U, 15U), 254U)};
-  }
-
-  [[nodiscard]] XPUFUSE_DEVICE float scale() const {
-    return __uint_as_float((2 * 127 + 14 - exponent) << 23U);
-  }
-  // Both operands' units times kUnitCorrection undo their scales.
-  [[nodiscard]] XPUFUSE_DEVICE float unit() const { return __uint_as_float(exponent << 23U); }
-};
-inline constexpr float kUnitCorrection = 0x1p-28F;
 
 // Two values' parts, packed as tensor cores take them.
 struct SplitPair {
@@ -46,6 +34,38 @@ XPUFUSE_DEVICE SplitPair split_pair(float first, float second, float scale) {
           reinterpret_cast<const std::uint32_t&>(low)};
 }
 
+// What a matrix was split from, for the sums that must be made again in plain fp32.
+struct Unsplit {
+  View view{};
+  const float* pre_activation = nullptr;  // The view is taken back through this activation.
+  Activation activation = Activation::none;
+  // Whether -0 marks a place that only fills up the matrix, and so multiplies no infinity.
+  bool has_gaps = false;
+
+  [[nodiscard]] Unsplit transposed() const {
+    return {{view.data, view.columns, view.rows}, pre_activation, activation};
+  }
+
+  // The values at `place(0)`, `place(1)` and so on, each a row and a column. Zeros outside.
+  template <std::size_t kCount, class Places>
+  [[nodiscard]] XPUFUSE_DEVICE std::array<float, kCount> read(const Places& place) const {
+    const auto gather = [&](const float* matrix) {
+      std::array<float, kCount> values;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const auto [row, column] = place(i);
+        const Index offset = view.rows.offset(row) + view.columns.offset(column);
+        values[i] = load_if(matrix + offset, view.rows.holds(row) && view.columns.holds(column));
+      }
+      return values;
+    };
+    std::array<float, kCount> values = gather(view.data);
+    if (activation != Activation::none)
+      activate_backward(activation, gather(pre_activation), values);
+    return values;
+  }
+};
+
 // A split matrix in memory, already as wgmma wants it in shared memory, so that one linear copy
 // fetches a tile. For each block, every eight rows are 1024 bytes of high parts and then 1024 of
 // low ones, in the 128-byte swizzle.
@@ -54,15 +74,17 @@ struct SplitMatrix {
   static constexpr int kLowOffset = 8 * kRowBytes / 2;
 
   char* parts = nullptr;
-  float* units = nullptr;  // [blocks, padded_rows]
+  float* units = nullptr;   // [blocks, padded_rows], times kUnitCorrection.
+  Range* ranges = nullptr;  // In the same order.
   int rows = 0, padded_rows = 0, blocks = 0;
+  Unsplit unsplit{};
 
-  [[nodiscard]] XPUFUSE_DEVICE gpu::Index line(int block, int row) const {
-    return gpu::Index{block} * padded_rows + row;
+  [[nodiscard]] XPUFUSE_DEVICE Index line(int block, int row) const {
+    return Index{block} * padded_rows + row;
   }
   // Of every sixteen rows, the four whose sums one thread holds have their units side by side.
-  [[nodiscard]] XPUFUSE_DEVICE float& unit(int block, int row) const {
-    return units[line(block, (row & ~14) | (row & 6) << 1 | (row & 8) >> 2)];
+  [[nodiscard]] XPUFUSE_DEVICE Index unit_index(int block, int row) const {
+    return line(block, (row & ~14) | (row & 6) << 1 | (row & 8) >> 2);
   }
   [[nodiscard]] XPUFUSE_DEVICE char* high_part(int block, int row, int index) const {
     return parts + line(block, row & ~7) * kRowBytes + (row & 7) * 128 +

@@ -53,7 +53,7 @@ struct Axis {
 
   [[nodiscard]] bool is_even() const { return used == size; }
   [[nodiscard]] XPUFUSE_DEVICE bool holds(int index) const {
-    return index < size && period.divide(index).y < used;
+    return period.divide(index).y < used && index < size;
   }
   [[nodiscard]] XPUFUSE_DEVICE Index offset(int index) const {
     const int2 place = period.divide(index);

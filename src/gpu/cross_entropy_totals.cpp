@@ -24,19 +24,14 @@ struct SumRows {
 
   XPUFUSE_DEVICE void operator()(const WorkGroup& group) const {
     LongSum own;
-    float plain = 0;  // Kahan's sum would turn an infinite loss into NaN.
     Index labelled = 0;
 #pragma unroll 8
     for (Index row = group.item(); row < rows; row += kGroupSize) {
-      const float term = losses == nullptr ? 0 : losses[row];
-      own.add(term);
-      plain += term;
+      own.add(losses == nullptr ? 0 : losses[row]);
       labelled += labels[row] == ignore_index ? 0 : 1;
     }
-    const bool is_finite = plain < std::numeric_limits<float>::infinity();
     Team team(group, kGroupSize, group.local());
-    const auto [sum, count] =
-        team.sums(std::array{is_finite ? own.total() : plain, static_cast<float>(labelled)});
+    const auto [sum, count] = team.sums(std::array{own.total(), static_cast<float>(labelled)});
     if (group.item() != 0) return;
 
     if (loss.data != nullptr) loss.set(0, averages ? sum / count : sum);

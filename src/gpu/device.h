@@ -18,6 +18,7 @@
 //   resident_groups<Kernel>(stream) about how many work-groups the device runs at once
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include XPUFUSE_GPU_PLATFORM
@@ -43,7 +44,8 @@ class LongSum {
   XPUFUSE_DEVICE void add(float value) {
     const float term = value - excess_;
     const float total = total_ + term;
-    excess_ = (total - total_) - term;
+    // Past an infinity the excess would be NaN, and make the total so.
+    excess_ = std::isfinite(total) ? (total - total_) - term : 0;
     total_ = total;
   }
   [[nodiscard]] XPUFUSE_DEVICE float total() const { return total_; }

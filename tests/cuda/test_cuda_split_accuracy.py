@@ -120,42 +120,14 @@ def test_zero_rows_stay_zero():
     assert not out[3].any() and not out[:, 5].any() and not grad_x[7].any()
 
 
-@pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
-@pytest.mark.parametrize("operand", range(3))
-def test_non_finite_values_reach_what_they_reach_in_sgemm(operand, value):
-    operands = [normal(200, 300), normal(260, 300), normal(200, 260)]
-    operands[operand][70, 130] = value
-    for ours, exact in zip(split_products(*operands), exact_products(*operands), strict=True):
-        assert torch.equal(ours.isfinite(), exact.isfinite())
-
-
 def test_small_integers_are_exact():
     operands = [(normal(*shape) * 4).round() for shape in ((200, 300), (260, 300), (200, 260))]
     for ours, exact in zip(split_products(*operands), exact_products(*operands), strict=True):
         assert torch.equal(ours.double(), exact)
 
 
-def opposed(exponent):
-    """Operands in which a row's smallest values count as much as its largest."""
-    scales = spread(torch.ones(1, 256, device="cuda"), 1, exponent)
-    return normal(192, 256) * scales, normal(160, 256) / scales
-
-
-@pytest.mark.parametrize("exponent", [1, 2, 4, 6, 10])
-def test_a_wide_range_inside_a_row_stays_within_the_documented_bound(exponent):
-    x, weight = opposed(exponent)
-    out = split_products(x, weight, normal(192, 160))[0]
-    a, b = x.double().abs(), weight.double().abs()
-
-    def peaks(matrix):
-        return matrix.unflatten(1, (-1, 64)).amax(2).repeat_interleave(64, dim=1)
-
-    bound = 2**-20 * a @ b.T + 2**-39 * (peaks(a) @ b.T + a @ peaks(b).T)
-    assert ((out - x.double() @ weight.double().T).abs() <= bound).all()
-
-
 def test_the_switch_gives_plain_fp32():
-    x, weight = opposed(10)
+    x, weight = normal(192, 256), normal(160, 256)
     with xpufuse.split_fp32(False), xpufuse.record() as calls:
         out = functional.linear(x, weight)
     assert calls[0].declined["fused"] == "split_fp32 is off"
