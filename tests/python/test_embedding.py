@@ -2,29 +2,16 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from xpufuse import _cpu
 from xpufuse.ops.rows.embedding import embedding
+from xpufuse.testing.conformance import row_problems
 from xpufuse.testing.conformance.check import Section
-from xpufuse.testing.conformance.formula import Formula, add_hard_cases
+from xpufuse.testing.conformance.formula import add_hard_cases
 from xpufuse.testing.conformance.harness import verify
 
-
-def lookup(indices, padding_idx):
-    return Formula(
-        "embedding",
-        {"x": (11, 19), "fixed_indices": indices, "grad": (*indices, 19)},
-        {"padding_idx": padding_idx},
-        ours=lambda x, indices, padding_idx: embedding(indices, x, padding_idx),
-        theirs=lambda x, indices, padding_idx: F.embedding(indices, x, padding_idx),
-        unbatched=("x",),
-        adjust=lambda made: {"fixed_indices": (made["fixed_indices"].abs() * 1e4).long() % 11},
-    )
-
-
 hard_cases = Section("embedding")
-add_hard_cases(hard_cases, {"padded": lookup((5, 7), 3)})
+add_hard_cases(hard_cases, {"padded": row_problems.embedding((5, 7), (11, 19), 3)})
 
 
 @pytest.mark.parametrize("check", hard_cases.checks, ids=lambda check: check.name)
@@ -36,7 +23,7 @@ def test_hard_cases(cpu, check):
 @pytest.mark.parametrize("indices", [(), (0,), (40,), (5, 7)])
 @pytest.mark.parametrize("padding_idx", [None, 0, -1])
 def test_accuracy(cpu, dtype, indices, padding_idx):
-    verify(cpu, lookup(indices, padding_idx).but(dtype=dtype))
+    verify(cpu, row_problems.embedding(indices, (11, 19), padding_idx).but(dtype=dtype))
 
 
 def test_the_gradient_stays_in_the_pool(cpu):

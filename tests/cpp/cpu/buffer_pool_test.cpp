@@ -76,10 +76,10 @@ Patience::Moment at(int seconds, std::int64_t allocations) {
 }
 
 TEST(Patience, RunsOutByEitherMeasure) {
-  const Patience patience;
-  EXPECT_FALSE(patience.has_run_out(at(0, 0), at(0, 100)));
-  EXPECT_TRUE(patience.has_run_out(at(0, 0), at(1, 0)));
-  EXPECT_TRUE(patience.has_run_out(at(0, 0), at(0, 1000)));
+  EXPECT_FALSE(Patience().has_run_out(at(0, 0), at(0, 100)));
+  for (const auto& later : {at(1, 0), at(0, 1000)}) {
+    EXPECT_TRUE(Patience().has_run_out(at(0, 0), later));
+  }
 }
 
 TEST(Patience, LearnsALoopsPeriodUpToALimit) {

@@ -67,7 +67,8 @@ def _conv1d(shape: Shape, padding: int, module: Any, make: Make) -> Any:
 
 def _cross_entropy(shape: Shape, reduction: str, module: Any, make: Make) -> Any:
     x = make(shape)
-    labels = torch.zeros(shape[:1] + shape[2:], dtype=torch.int64, device=x.device)
+    # On a GPU, a label that is out of range would end the process.
+    labels = torch.full(shape[:1] + shape[2:], 0 if shape[1] else -100, device=x.device)
     return module.cross_entropy(x, labels, reduction=reduction)
 
 

@@ -109,14 +109,14 @@ def rotary(x: Shape, angles: Shape, positions: Shape | None = None, **options: A
     )
 
 
-def embedding(indices: Shape, table: Shape) -> Formula:
+def embedding(indices: Shape, table: Shape, padding_idx: int | None = None) -> Formula:
     """x is the table."""
     return Formula(
         "embedding",
         {"x": table, "fixed_indices": indices, "grad": (*indices, table[1])},
         {},
-        ours=lambda x, indices: pooled_embedding(indices, x),
-        theirs=lambda x, indices: F.embedding(indices, x),
+        ours=lambda x, indices: pooled_embedding(indices, x, padding_idx),
+        theirs=lambda x, indices: F.embedding(indices, x, padding_idx),
         unbatched=("x",),
         adjust=lambda made: {"fixed_indices": (1000 * made["fixed_indices"]).long() % table[0]},
     )

@@ -10,14 +10,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from xpufuse.ops.chains.steps import COMPARISONS, MEANINGS, OTHER
 from xpufuse.testing.conformance import batch_norm, chains, projections, views
-from xpufuse.testing.conformance.attention_problems import as_stock_takes_it, on_math_path
+from xpufuse.testing.conformance.attention_problems import as_stock_takes_it, dense, on_math_path
 from xpufuse.testing.conformance.cases import PATHS
 from xpufuse.testing.conformance.check import Section, Skipped, Target, require
+from xpufuse.testing.conformance.formula import Formula
 from xpufuse.testing.conformance.harness import FORWARD, expecting, fused_kernel_set_aside
 from xpufuse.testing.conformance.loss_problems import head, loss
 from xpufuse.testing.conformance.problems import Function, Problem, Tensors, linear
@@ -224,6 +226,25 @@ def embeddings(target: Target, setting: Setting) -> None:
     if target.device_type != "cpu":
         raise Skipped("only a CPU has a kernel")
     _judge_writes(target, embedding((3, 5), (20, 8)), setting)
+
+
+def _stock_attention(x: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
+    """PyTorch's own call, since what it keeps depends on the kernel that it chooses."""
+    return F.scaled_dot_product_attention(x, key, value, mask)
+
+
+ATTENTION = {
+    "plain": dense((2, 2, 9, 8)),
+    "masked": dense((2, 2, 9, 8), mask=lambda: torch.ones(9, 9).tril().bool()),
+    "wide_values": dense((2, 2, 9, 8), value_features=12),
+}
+
+
+@section.check(ATTENTION, {n: each for n, each in SETTINGS.items() if each.order == 1}, slow=True)
+def attention(target: Target, problem: Formula, setting: Setting) -> None:
+    if target.device_type != "cpu":
+        raise Skipped("on a GPU, PyTorch runs these unless kernels are forced")
+    _judge_writes(target, problem.but(theirs=_stock_attention), setting)
 
 
 _NUMBERS = {"leaky_relu": (0.2,), "elu": (1.0,), "hardtanh": (-0.5, 0.5), "pow": (2,)}
