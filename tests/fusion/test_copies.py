@@ -176,3 +176,10 @@ def test_a_deleted_model_goes_at_once(make, optimize, options):
     finally:
         gc.set_threshold(*thresholds)
         gc.enable()
+
+
+def test_the_graphs_of_a_deleted_model_go_too(graphs):
+    xpufuse.optimize(Block())(X)
+    graph = weakref.ref(graphs.pop())
+    gc.collect()
+    assert graph() is None

@@ -3,8 +3,9 @@
 import itertools
 import sys
 import types
+import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -31,8 +32,6 @@ CONFIG = {
     "skip_nnmodule_hook_guards": False,
     # What Dynamo cannot trace runs unchanged.
     "suppress_errors": True,
-    # Our backward pass hands over each gradient as it is made, so DDP overlaps without cuts.
-    "optimize_ddp": False,
     # Or an `assert` on a tensor would raise another error, and on a GPU end the process.
     "rewrite_assert_with_torch_assert": False,
 }
@@ -52,6 +51,12 @@ def run_own_code(
     if previous is not None:
         return previous(*args, **kwargs)
     return type(module).forward(module, *args, **kwargs)
+
+
+def _ddp_left_whole() -> AbstractContextManager[Any]:
+    """Our backward pass hands over each gradient as it is made, so DDP overlaps without cuts."""
+    is_under_ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+    return torch._dynamo.config.patch(optimize_ddp=False) if is_under_ddp else nullcontext()
 
 
 class Capture:
@@ -76,13 +81,12 @@ class Capture:
         is_checkpointed = is_recomputed()
         split_late = (lambda: None) if is_checkpointed else split
         entry = compiled.__wrapped__.__code__
-        watch = Watch(entry, self.refusals, isinstance(module, nn.Sequential), split_late)
+        watch = Watch(CONFIG, entry, self.refusals, isinstance(module, nn.Sequential), split_late)
         failures: list[str] = []
         outer = state.failures, current.watch
         state.failures, current.watch = failures, watch
-        order = oldest_graph_first() if is_checkpointed else nullcontext()
         try:
-            with torch._dynamo.config.patch(CONFIG), order:
+            with _ddp_left_whole(), oldest_graph_first() if is_checkpointed else nullcontext():
                 result = compiled(module, *args, **kwargs)
         except Abandoned:
             result = ABANDONED
@@ -110,6 +114,8 @@ class Capture:
         # Dynamo keeps graphs and the sizes that it has seen by code and name, so each gets its own.
         code = run_own_code.__code__.replace(co_name=f"forward_{next(_numbers)}")
         function = types.FunctionType(code, run_own_code.__globals__)
+        # The graphs hang on the code, in cycles that the collector cannot see.
+        weakref.finalize(self, torch._dynamo.eval_frame.reset_code, code).atexit = False
         return torch.compile(function, backend=xpufuse, options=asdict(self.settings))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

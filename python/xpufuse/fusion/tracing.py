@@ -8,10 +8,13 @@ import functools
 import gc
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
 from typing import Any, NoReturn
 
+import torch
 from torch._dynamo import convert_frame
 from torch._dynamo.exc import ObservedException, Unsupported
 from torch._dynamo.output_graph import OutputGraph
@@ -27,24 +30,22 @@ class Abandoned(BaseException):
     """The call has run nothing yet, and is better made in parts. Dynamo catches any Exception."""
 
 
+@dataclass
 class Watch:
     """Lasts for one captured call, in which Dynamo may trace any number of frames."""
 
-    # Whether the trace under way has changed an object that was there before it.
-    has_side_effects = False
-    # Whether Dynamo gave up on a frame after the call had begun to run, and on a checkpoint.
-    wants_parts = has_lost_checkpoint = False
-    has_traced = _has_paused_collector = False
+    config: dict[str, Any]
+    entry: CodeType
+    refusals: dict[str, None]
+    is_sequential: bool
+    use_parts: Callable[[], None]
 
-    def __init__(
-        self,
-        entry: CodeType,
-        refusals: dict[str, None],
-        is_sequential: bool,
-        use_parts_now: Callable[[], None],
-    ) -> None:
-        self.entry, self.refusals = entry, refusals
-        self.is_sequential, self.use_parts_now = is_sequential, use_parts_now
+    # Whether the trace under way has changed an object that was there before it.
+    has_side_effects: bool = False
+    # Whether Dynamo gave up on a frame after the call had begun to run, and on a checkpoint.
+    wants_parts: bool = False
+    has_lost_checkpoint: bool = False
+    _cleanup: ExitStack | None = None
 
     def refuse(self, frame: Any, reason: str, can_resume: bool = True) -> NoReturn:
         """Ends the graph here, or abandons it if Dynamo could not go on with another."""
@@ -62,18 +63,21 @@ class Watch:
         self.has_lost_checkpoint = True
         self.refuse(frame, reason, can_resume=False)
 
-    def begin_trace(self) -> None:
-        """A trace leaves cycles that hold the model. While they stay young, they are quick to
-        collect."""
-        self.has_side_effects, self.has_traced = False, True
-        self._has_paused_collector |= gc.isenabled()
-        gc.disable()
+    def prepare_to_compile(self) -> None:
+        """For the rest of the call. Most calls compile nothing, and are spared the cost."""
+        if self._cleanup is not None:
+            return
+        self._cleanup = cleanup = ExitStack()
+        cleanup.enter_context(torch._dynamo.config.patch(self.config))
+        # A trace leaves cycles that hold the model. While they are young, they are soon collected.
+        if gc.isenabled():
+            gc.disable()
+            cleanup.callback(gc.enable)
+        cleanup.callback(gc.collect, 1)
 
     def close(self) -> None:
-        if self.has_traced:
-            gc.collect(1)
-        if self._has_paused_collector:
-            gc.enable()
+        if self._cleanup is not None:
+            self._cleanup.close()
 
 
 class _Current(threading.local):
@@ -129,7 +133,7 @@ def _guard(owner: type, name: str, why_not: Callable[..., str | None], argument:
 
 
 def _trace(watch: Watch, frame: Any, call: Callable[[], Any], *_: Any) -> Any:
-    watch.begin_trace()
+    watch.has_side_effects = False
     return call()
 
 
@@ -176,17 +180,19 @@ def _call(watch: Watch, frame: Any, call: Callable[[], Any], /, *args: Any) -> A
     return call()
 
 
-def _then_use_parts(convert: Callable[..., Any]) -> Callable[..., Any]:
-    """Once Dynamo has checked its guards, and before the checkpoint runs. Any later, and that would
-    be recomputed by other code than made it."""
-
-    @functools.wraps(convert)
+def _watched(compile_frame: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(compile_frame)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (watch := current.watch) is None:
+            return compile_frame(*args, **kwargs)
+        watch.prepare_to_compile()
         try:
-            return convert(*args, **kwargs)
+            return compile_frame(*args, **kwargs)
         finally:
-            if current.watch and current.watch.has_lost_checkpoint:
-                current.watch.use_parts_now()
+            # After Dynamo has checked its guards, and before the checkpoint runs. Any later, and
+            # that would be recomputed by other code than made it.
+            if watch.has_lost_checkpoint:
+                watch.use_parts()
 
     return wrapper
 
@@ -195,7 +201,7 @@ def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]
 
 
-convert_frame._compile = _then_use_parts(convert_frame._compile)
+convert_frame._compile = _watched(convert_frame._compile)
 _wrap(InstructionTranslator, "run", _trace)
 _wrap(SideEffects, "check_allowed_side_effect", _side_effect)
 _wrap(OutputGraph, "create_proxy", _operator)
