@@ -85,13 +85,14 @@ void draw(Twister& twister, double keep, std::int64_t rows, std::int64_t keys, W
   const auto bound = static_cast<std::uint64_t>(std::ceil(keep * 0x1p53));
   std::array<Word, 2UL * kBatchKeys> pairs{};
   std::array<std::uint8_t, kBatchKeys + kKeysPerWord> survives{};
+  std::int64_t words = 0;
   for (std::int64_t row = 0; row < rows; ++row) {
     for (std::int64_t first = 0; first < keys; first += kBatchKeys) {
       const auto count = static_cast<int>(std::min<std::int64_t>(keys - first, kBatchKeys));
       take(twister, pairs.data(), 2 * count);
       compare(pairs.data(), count, bound, survives.data());
       std::fill_n(&survives[count], kKeysPerWord, 0);
-      for (int at = 0; at < count; at += kKeysPerWord) *kept++ = packed(&survives[at]);
+      for (int at = 0; at < count; at += kKeysPerWord) kept[words++] = packed(&survives[at]);
     }
   }
 }

@@ -1,5 +1,6 @@
 """Runs one case, says what computed it, and judges it."""
 
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
@@ -56,8 +57,10 @@ def run(case: Case, target: Target, threads: int = 1) -> Outcome:
 
 
 def run_family(name: str, target: Target, count: int) -> None:
-    """The first cases of one family, of which PyTorch must not have done most."""
-    ways = [run_case(name, seed, target).way for seed in range(count)]
+    """A few cases of one family, of which PyTorch must not have done most."""
+    # With the same seeds, all families would have the same thread counts and the same large cases.
+    first = zlib.crc32(name.encode()) % 100
+    ways = [run_case(name, seed, target).way for seed in range(first, first + count)]
     require(2 * ways.count("reference") < count, f"the cases ran as {', '.join(ways)}")
 
 
