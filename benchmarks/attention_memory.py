@@ -52,19 +52,23 @@ def peak_bytes(variant: str, tokens: int, device: str) -> int:
 
 
 def main(device: str = "cpu", peers: bool = True) -> None:
-    """Exits non-zero if ours grows more than twelve times. PyTorch's dropout needs 7 GB."""
+    """Exits non-zero if ours grows more than twelve times, beside dropout's bit for each weight.
+
+    PyTorch's dropout needs 7 GB.
+    """
     print(f"1×{HEADS}×tokens×{FEATURES} in fp32, at {' and '.join(map(str, LENGTHS))} tokens")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["xpufuse"])
     worst = 0.0
     with context.Pool(1, maxtasksperchild=1) as pool:
-        for variant, (is_ours, _) in VARIANTS.items():
+        for variant, (is_ours, options) in VARIANTS.items():
             if is_ours or peers:
                 short, long = [pool.apply(peak_bytes, (variant, each, device)) for each in LENGTHS]
                 print(
                     f"{variant:<26}{short / 1e6:>8.1f} MB{long / 1e6:>8.1f} MB{long / short:>7.1f}×"
                 )
-                worst = max(worst, long / short * is_ours)
+                bits = [HEADS * each**2 / 8 * ("dropout_p" in options) for each in LENGTHS]
+                worst = max(worst, (long - bits[1]) / (short - bits[0]) * is_ours)
     raise typer.Exit(worst > 12)
 
 

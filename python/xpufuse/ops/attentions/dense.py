@@ -10,7 +10,7 @@ from xpufuse.errors import ArgumentError
 from xpufuse.ops import memo
 from xpufuse.ops.arguments import autocast, autocast_dtype, describe
 from xpufuse.ops.attentions import arguments as shared
-from xpufuse.ops.attentions.arguments import NO_TABLES, NO_TENSORS, AttentionArgs, Window
+from xpufuse.ops.attentions.arguments import NO_TABLES, AttentionArgs, Window
 from xpufuse.ops.attentions.decoding import decode
 from xpufuse.ops.attentions.dropout import draw_seed
 from xpufuse.ops.attentions.handover import takes_math_path, why_pytorchs
@@ -77,8 +77,8 @@ def scaled_dot_product_attention(
     batch = batch_shape(NAME, query, key, value, mask, enable_gqa)
 
     trains = any_requires_grad((query, key, value))
-    options = shared.scale_for(query, scale), left, right, 0.0, dropout, trains
-    args = AttentionArgs(query, key, value, mask, *NO_TENSORS, *options)
+    rest = *NO_TABLES, shared.scale_for(query, scale), left, right, 0.0, dropout, trains
+    args = AttentionArgs(query, key, value, mask, None, None, None, *rest)
     # PyTorch has no call with a window, where a draw for every pair would undo what it saves.
     draws_as_stock = dropout > 0 and window is None
     objection = why_pytorchs(args, draws_as_stock)
@@ -102,7 +102,7 @@ def scaled_dot_product_attention(
     if batch is not None:
         query, key, value, mask = as_batch(batch, query, key, value, mask)
 
-    args = AttentionArgs(query, key, value, mask, None, seed, kept, *NO_TABLES, *options, unfused)
+    args = AttentionArgs(query, key, value, mask, None, seed, kept, *rest, unfused)
     # Autocast would undo as_batch()'s widening.
     with torch.autocast(query.device.type, enabled=False) if dtype else nullcontext():
         (out,) = _router.route(args, objection, problem)

@@ -109,7 +109,7 @@ def attend_by_key_head(args: AttentionArgs, mask: Tensor) -> Tensor:
         query, args.key, args.value, mask, args.dropout, scale=args.scale
     )
     # Tokens before heads, as PyTorch's kernel lays them out.
-    return out.unflatten(2, (group, queries)).movedim(3, 1).flatten(2, 3).transpose(1, 2)
+    return torch.unflatten(out, 2, (group, queries)).movedim(3, 1).flatten(2, 3).transpose(1, 2)
 
 
 def _is_triangle(args: AttentionArgs) -> bool:

@@ -38,13 +38,16 @@ def draw_kept(like: Tensor, shape: Sequence[int], p: float) -> Tensor:
 def packed(keep: Tensor) -> Tensor:
     words = _words(keep.shape[-1])
     bits = F.pad(keep, (0, words * KEYS_PER_WORD - keep.shape[-1])).view(torch.uint8)
-    bits = bits.unflatten(-1, (-1, 8)) << torch.arange(8, dtype=torch.uint8, device=keep.device)
+    bits = torch.unflatten(bits, -1, (-1, 8)) << torch.arange(
+        8, dtype=torch.uint8, device=keep.device
+    )
     return bits.sum(-1, dtype=torch.uint8).view(torch.int32)
 
 
 def unpacked(kept: Tensor, keys: int) -> Tensor:
     bits = kept[..., None] >> torch.arange(KEYS_PER_WORD, dtype=torch.int32, device=kept.device)
-    return (bits & 1).bool().flatten(-2)[..., :keys]
+    keep: Tensor = (bits & 1).bool()
+    return keep.flatten(-2)[..., :keys]
 
 
 def _words(keys: int) -> int:

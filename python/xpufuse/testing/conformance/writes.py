@@ -206,7 +206,7 @@ OPERATORS: dict[str, Problem] = {
     "rms_norm": norm("rms_norm", (3, 5, 12)).without("residual"),
     "rms_norm_of_sum": norm("rms_norm", (3, 5, 12)),
     "softmax": softmax((3, 5, 12), (5, 12), learned=True),
-    "attention": on_math_path(as_stock_takes_it(*[(2, 3, 5, 8)] * 3, (5, 5))),
+    "attention": on_math_path(as_stock_takes_it((2, 3, 5, 8), (2, 3, 6, 8), (2, 3, 6, 8), (5, 6))),
     "attention_broadcast": on_math_path(as_stock_takes_it((5, 8), (3, 6, 8), (3, 6, 8))),
     "rotary": rotary((2, 3, 5, 8), (5, 8)),
     "rotary_per_pair": rotary((2, 3, 5, 8), (5, 4)),
