@@ -77,6 +77,8 @@ def _why_not_rows(input: Tensor, target: Tensor, weight: Tensor | None, legacy: 
         return "size_average and reduce are left to PyTorch"
     if input.dim() < 2 or (input.dim() > 2 and input.stride(1) != 1):
         return "the logits are not a batch of rows"
+    if input.shape[1] == 0:
+        return "PyTorch defines what a loss over no classes does"
     return None
 
 

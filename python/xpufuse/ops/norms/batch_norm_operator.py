@@ -34,7 +34,7 @@ class BatchNormArgs(NamedTuple):
     activation: str
 
     def before_skip(self) -> "BatchNormArgs":
-        return self._make((*self[:3], None, *self[4:-1], "none"))
+        return BatchNormArgs._make((*self[:3], None, *self[4:-1], "none"))
 
     def fields(self, stats: Tensor | None) -> tuple[object, ...]:
         """The fields of the C++ BatchNorm."""
