@@ -51,7 +51,7 @@ struct Decode {
     if constexpr (Rows == 1) {
       // An input times a level can overflow where the input times the weight does not.
       const Quad& row = sums[0];
-      if (!__builtin_isfinite(row[0] + row[1] + row[2] + row[3])) {
+      if (__builtin_isfinite(row[0] + row[1] + row[2] + row[3]) == 0) {
         sums = sum_steps<false>(group.local(), panel, tile, quad, slice);
       }
     }

@@ -77,8 +77,8 @@ def _judge(device: str, probed: Probed, torch_version: str, seconds: float) -> S
     if facts.get("devices") == []:
         cause = f"PyTorch finds no {device} device"
         findings.append(Finding("no-device", cause, NO_DEVICE_FIXES[device]))
-    if cause := facts.get("left_out"):
-        findings.append(Finding("left-out", cause, f"mend that and {BUILD_FIXES[device]}"))
+    if left_out := facts.get("left_out"):
+        findings.append(Finding("left-out", left_out, f"mend that and {BUILD_FIXES[device]}"))
     # Without a GPU the NVIDIA back end declines to load, which says nothing about its build.
     elif facts.get("loaded") is False and (device != "cuda" or facts.get("devices")):
         detail = facts["detail"]
