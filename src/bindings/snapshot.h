@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include <algorithm>
+#include <cstddef>
 #include <vector>
 
 namespace xpufuse::bindings {
@@ -77,8 +78,9 @@ class Bindings {
  public:
   explicit Bindings(const nanobind::list& owners_and_names) {
     for (const auto pair : owners_and_names) {
-      Binding binding{pair[0].ptr(), pair[1].ptr(), nullptr};
+      Binding binding{pair[0].ptr(), pair[1].ptr()};
       binding.value = look_up(binding);
+      if (PyDict_CheckExact(binding.owner)) find_entry(binding);
       bindings_.push_back(binding);
     }
   }
@@ -86,26 +88,49 @@ class Bindings {
   [[nodiscard]] nanobind::list contents() const {
     nanobind::list contents;
     for (const Binding& each : bindings_) {
-      if (each.value != nullptr) contents.append(nanobind::handle(each.value));
+      for (const nanobind::handle object : {each.key, each.value}) {
+        if (object.is_valid()) contents.append(object);
+      }
     }
     return contents;
   }
 
   [[nodiscard]] bool holds() const {
-    for (const Binding& each : bindings_) {
-      __builtin_prefetch(each.owner);
-      __builtin_prefetch(each.name);
-    }
-    return std::ranges::all_of(bindings_,
-                               [](const Binding& each) { return look_up(each) == each.value; });
+    for (const Binding& each : bindings_) __builtin_prefetch(each.owner);
+    return std::ranges::all_of(bindings_, [](const Binding& each) {
+      return is_in_place(each) || look_up(each) == each.value;
+    });
   }
 
  private:
   struct Binding {
     PyObject* owner;
     PyObject* name;
-    PyObject* value;  // Null if there is none.
+    PyObject* value = nullptr;  // Null if there is none.
+    // The dict's own key, and where its entry was. Going there spares a look-up's cache misses.
+    PyObject* key = nullptr;
+    Py_ssize_t position = 0;
   };
+
+  static void find_entry(Binding& binding) {
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t next = 0; PyDict_Next(binding.owner, &next, &key, &value) != 0;) {
+      if (value == binding.value && PyObject_RichCompareBool(key, binding.name, Py_EQ) == 1) {
+        binding.key = key;
+        return;
+      }
+      binding.position = next;
+    }
+  }
+
+  static bool is_in_place(const Binding& binding) {
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    Py_ssize_t position = binding.position;
+    return binding.key != nullptr && PyDict_Next(binding.owner, &position, &key, &value) != 0 &&
+           key == binding.key && value == binding.value;
+  }
 
   // The owner holds the value, so no reference is needed.
   static PyObject* look_up(const Binding& binding) {
@@ -118,6 +143,52 @@ class Bindings {
   std::vector<Binding> bindings_;
 };
 
+// Tells whether some tensors' data still lie where they lay. Whoever takes it keeps them alive.
+class Addresses {
+ public:
+  explicit Addresses(const nanobind::list& tensors)
+      : data_ptr_(nanobind::module_::import_("torch").attr("Tensor").attr("data_ptr")) {
+    const auto native = [](nanobind::handle each) {
+      return static_cast<const char*>(PyLong_AsVoidPtr(each.attr("_cdata").ptr()));
+    };
+    for (const auto each : tensors) {
+      places_.push_back(
+          {each, address_of(each), native(each), native(each.attr("untyped_storage")())});
+    }
+  }
+
+  [[nodiscard]] bool holds() const {
+    for (const Place& each : places_) {
+      __builtin_prefetch(each.tensor.ptr());
+      for (int line = 0; line < kTensorLines; ++line) __builtin_prefetch(each.impl + line * kLine);
+      for (int line = 0; line < kStorageLines; ++line)
+        __builtin_prefetch(each.storage + line * kLine);
+    }
+    return std::ranges::all_of(
+        places_, [&](const Place& each) { return address_of(each.tensor) == each.data; });
+  }
+
+ private:
+  static constexpr std::ptrdiff_t kLine = 64;
+  static constexpr int kTensorLines = 4;
+  static constexpr int kStorageLines = 2;
+
+  struct Place {
+    nanobind::handle tensor;
+    const void* data;
+    // PyTorch's own objects, through which data_ptr goes. They are only ever prefetched.
+    const char* impl;
+    const char* storage;
+  };
+
+  [[nodiscard]] const void* address_of(nanobind::handle tensor) const {
+    return PyLong_AsVoidPtr(data_ptr_(tensor).ptr());
+  }
+
+  nanobind::object data_ptr_;
+  std::vector<Place> places_;
+};
+
 inline void bind_snapshot(const nanobind::module_& module) {
   nanobind::class_<Snapshot>(module, "Snapshot")
       .def(nanobind::init<const nanobind::list&>())
@@ -127,6 +198,9 @@ inline void bind_snapshot(const nanobind::module_& module) {
       .def(nanobind::init<const nanobind::list&>())
       .def("contents", &Bindings::contents)
       .def("holds", &Bindings::holds);
+  nanobind::class_<Addresses>(module, "Addresses")
+      .def(nanobind::init<const nanobind::list&>())
+      .def("holds", &Addresses::holds);
 }
 
 }  // namespace xpufuse::bindings

@@ -17,50 +17,6 @@ _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 _IRRELEVANT = vars(nn.Module()).keys() - {"_parameters", "_buffers", *_HOOKS}
 
 
-class _Watch:
-    """Whether all that was read would give the very same objects again."""
-
-    def __init__(self, reads: Reads, backend: Backend) -> None:
-        self.reads = reads
-        self._snapshot = backend.kernels.Snapshot(list(reads.containers.values()))
-        self._bindings = backend.kernels.Bindings(list(reads.bindings.values()))
-        self._getters = list(reads.getters.values())
-        self._results = [get() for get in self._getters]
-        self._kept = self._snapshot.contents() + self._bindings.contents()
-
-    def holds(self) -> bool:
-        return (
-            self._snapshot.holds()
-            and self._bindings.holds()
-            and all(map(operator.is_, map(operator.call, self._getters), self._results))
-        )
-
-
-class _Memory:
-    """Where the tensors lie. A storage may move under a tensor, as when it becomes shared."""
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        # swap_tensors gives a quantized weight another __dict__, and leaves the old one as it was.
-        self._quantized = [each for each in tensors if isinstance(each, QuantizedWeight)]
-        self._dicts = [vars(each) for each in self._quantized]
-        parts = {id(part) for each in self._quantized for part in each.stored_tensors()}
-        self._tensors = [each for each in tensors if _has_own_memory(each)]
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
-        self._shaped = [each for each in self._tensors if id(each) not in parts]
-        self._layouts = self._layouts_now()
-        self.is_allocated = all(map(_is_allocated, self._tensors))
-
-    def holds(self) -> bool:
-        return (
-            all(map(operator.is_, map(vars, self._quantized), self._dicts))
-            and list(map(Tensor.data_ptr, self._tensors)) == self._addresses
-            and self._layouts_now() == self._layouts
-        )
-
-    def _layouts_now(self) -> list[object]:
-        return [(each.shape, each.stride(), each.dtype) for each in self._shaped]
-
-
 class BlockState:
     """Values may change in place, as recordings read each weight where it lives."""
 
@@ -73,30 +29,47 @@ class BlockState:
         hooks += [each.forward for each in modules[1:] if _is_wrapped(each)]
         self._has_hooks, self._all_collect = bool(hooks), all(map(only_collects, hooks))
         self._is_training = any(module.training for module in modules)
-        self._backend = backend
+        self._kernels, self._kind = backend.kernels, type(block)
         self._containers = {id(each): each for each in _containers(block, modules)}
-        self._snapshot = backend.kernels.Snapshot(list(self._containers.values()))
+        self._snapshot = self._kernels.Snapshot(list(self._containers.values()))
         self._contents = self._snapshot.contents()
-        self._outside = _Watch(Reads(), backend)
-        self._inner, self._kinds = modules[1:], list(map(type, modules))
         tensors = {id(each): each for each in self._contents if isinstance(each, Tensor)}
         self.tensor_ids = set(tensors)
-        self._memory = _Memory(list(tensors.values()))
+
+        # A storage may move under a tensor, as when it becomes shared.
+        stored = [each for each in tensors.values() if _has_own_memory(each)]
+        self._addresses = self._kernels.Addresses(stored)
+        self._is_allocated = all(map(_is_allocated, stored))
+        quantized = [each for each in tensors.values() if isinstance(each, QuantizedWeight)]
+        parts = {id(part) for each in quantized for part in each.stored_tensors()}
+        self._shaped = [each for each in stored if id(each) not in parts]
+        self._layouts = self._layouts_now()
+
+        # swap_tensors gives a quantized weight another __dict__, and leaves the old one as it was.
+        attributes = [(each, "__dict__") for each in quantized]
+        attributes += [(each, "__class__") for each in modules[1:]]
+        self._own_reads = Reads(bindings={(id(each[0]), each[1]): each for each in attributes})
+        self.reads = Reads()
+        self.watch(self.reads)
 
     def objection(self) -> str | None:
         """Why this call has to run the block's own code."""
         if self._has_hooks and (not self._all_collect or is_collecting()):
             return "a module in it has a hook or a wrapper"
-        if not self._memory.is_allocated:
+        if not self._is_allocated:
             return "a weight's storage is too small for it"
         return "it is in training mode" if self._is_training else None
 
     def holds(self, block: nn.Module) -> bool:
+        containers, bindings, getters, results, _ = self._watched
         return (
             self._snapshot.holds()
-            and self._memory.holds()
-            and self._outside.holds()
-            and [type(block), *map(type, self._inner)] == self._kinds
+            and containers.holds()
+            and bindings.holds()
+            and self._addresses.holds()
+            and self._layouts_now() == self._layouts
+            and all(map(operator.is_, map(operator.call, getters), results))
+            and type(block) is self._kind
         )
 
     def new_lookups(self) -> Lookups:
@@ -104,11 +77,16 @@ class BlockState:
 
     def watch(self, reads: Reads) -> None:
         """What a recording has read outside the block, from now on."""
-        self._outside = _Watch(self.reads | reads, self._backend)
+        self.reads |= reads
+        reads = self._own_reads | self.reads
+        containers = self._kernels.Snapshot(list(reads.containers.values()))
+        bindings = self._kernels.Bindings(list(reads.bindings.values()))
+        getters = list(reads.getters.values())
+        kept = reads, containers.contents(), bindings.contents()
+        self._watched = containers, bindings, getters, [get() for get in getters], kept
 
-    @property
-    def reads(self) -> Reads:
-        return self._outside.reads
+    def _layouts_now(self) -> list[object]:
+        return [(each.shape, each.stride(), each.dtype) for each in self._shaped]
 
 
 def _is_wrapped(module: nn.Module) -> bool:
