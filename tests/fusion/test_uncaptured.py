@@ -183,6 +183,12 @@ def test_it_does_as_stock_and_the_layers_are_fused(case):
         assert why is None or any(why in note for note in explanation.notes)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_any_three_in_a_row(seed):
+    a, b, c = (CASES[name][0] for name in random.Random(seed).sample(sorted(CASES), 3))
+    assert_as_stock(lambda m, x: a(m, x) + b(m, x) + c(m, x))
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

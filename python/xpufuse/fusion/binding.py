@@ -99,7 +99,8 @@ class BoundForward:
 
     def _is_behind(self, attribute: Any) -> bool:
         """Whether it is a method of ours. As Python exits, this module's globals may be gone."""
-        return type(attribute) is type(self._replicate) and attribute.__self__ is self
+        method: Any = type(self._replicate)
+        return isinstance(attribute, method) and attribute.__self__ is self
 
     def _copy_for(self, module: nn.Module) -> Self:
         twin = object.__new__(type(self))

@@ -55,7 +55,7 @@ def run_own_code(
 
 def _ddp_left_whole() -> AbstractContextManager[Any]:
     """Our backward pass hands over each gradient as it is made, so DDP overlaps without cuts."""
-    is_under_ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+    is_under_ddp = nn.parallel.DistributedDataParallel._active_ddp_module is not None
     return torch._dynamo.config.patch(optimize_ddp=False) if is_under_ddp else nullcontext()
 
 
@@ -105,7 +105,7 @@ class Capture:
             split_late()
         return result
 
-    def _compile(self) -> Callable[..., Any]:
+    def _compile(self) -> Any:
         # To rebuild a ModelOutput, torch 2.5's Dynamo takes `torch` from the frame's globals.
         if torch.__version__ < "2.6":
             for name in ("generic", "output_capturing"):
@@ -115,7 +115,7 @@ class Capture:
         code = run_own_code.__code__.replace(co_name=f"forward_{next(_numbers)}")
         function = types.FunctionType(code, run_own_code.__globals__)
         # The graphs hang on the code, in cycles that the collector cannot see.
-        weakref.finalize(self, torch._dynamo.eval_frame.reset_code, code).atexit = False
+        weakref.finalize(self, torch._C._dynamo.eval_frame.reset_code, code).atexit = False
         return torch.compile(function, backend=xpufuse, options=asdict(self.settings))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
