@@ -5,7 +5,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -53,7 +53,7 @@ def run_own_code(
     return type(module).forward(module, *args, **kwargs)
 
 
-def _ddp_left_whole() -> AbstractContextManager[Any]:
+def _ddp_left_whole() -> Any:
     """Our backward pass hands over each gradient as it is made, so DDP overlaps without cuts."""
     is_under_ddp = nn.parallel.DistributedDataParallel._active_ddp_module is not None
     return torch._dynamo.config.patch(optimize_ddp=False) if is_under_ddp else nullcontext()
@@ -79,7 +79,7 @@ class Capture:
         compiled = self._compiled = self._compiled or self._compile()
         # A checkpoint must recompute a call as it was made, so one that has begun stays whole.
         is_checkpointed = is_recomputed()
-        split_late = (lambda: None) if is_checkpointed else split
+        split_late: Callable[[], None] = (lambda: None) if is_checkpointed else split
         entry = compiled.__wrapped__.__code__
         watch = Watch(CONFIG, entry, self.refusals, isinstance(module, nn.Sequential), split_late)
         failures: list[str] = []
