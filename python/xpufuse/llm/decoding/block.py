@@ -61,6 +61,11 @@ class BlockForward(Forward):
     def _forget(self) -> None:
         self._state, self._recordings = None, {}
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Without a look at the caller's frame, which takes a fiftieth of a small model's token.
+        A copy by copy.copy or DataParallel has its own forward already."""
+        return self.run(args, kwargs)
+
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = args[0] if args else None
         if type(x) is Tensor and not (torch.is_grad_enabled() or is_watched(x)):

@@ -46,7 +46,7 @@ class BlockState:
         self._layouts = self._layouts_now()
 
         # swap_tensors gives a quantized weight another __dict__, and leaves the old one as it was.
-        attributes = [(each, "__dict__") for each in quantized]
+        attributes: list[tuple[Any, str]] = [(each, "__dict__") for each in quantized]
         attributes += [(each, "__class__") for each in modules[1:]]
         self._own_reads = Reads(bindings={(id(each[0]), each[1]): each for each in attributes})
         self.reads = Reads()
