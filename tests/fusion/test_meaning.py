@@ -90,6 +90,7 @@ PROGRAMS = {
     ),
     "two heads": ("h = m.linear(x); g = m.other(x)", "h, g"),
     "a frozen head": ("h = m.linear(z); g = m.frozen(z)", "h, g"),
+    "a constant plus a parameter": ("h = F.silu(z) + m.vector", "h[0], h[1]"),
     "a norm beside a sum": ("h = m.rms_norm(x); g = x + y", "h, g"),
     "slices": ("h = m.thin(m.conv(x))", "h[:, 2:5], h[..., ::2], h[:, :1].expand(shape)"),
     "a permuted batch norm": (

@@ -129,6 +129,10 @@ def _why_not_after(nodes: list[Node], step: Step, node: Node) -> str | None:
     if step is NOTHING:
         is_saved = example(node).requires_grad and operation(nodes[-1]) not in ("add", "sub")
         return "the caller may overwrite that copy" if is_saved and is_exposed(node) else None
+    # PyTorch saves nothing for that sum, so backward may pass through it more than once.
+    starts_gradient = example(node).requires_grad and not example(nodes[-1]).requires_grad
+    if step[0] in ("add", "sub", "rsub") and starts_gradient:
+        return "only its other operand needs a gradient"
     if step[0] != "dropout":
         return None
     if not example(node).is_cpu:
