@@ -9,11 +9,12 @@ namespace {
 // Enough rows to repay packing the weight again, and otherwise few enough floats for the cache.
 constexpr Index kFewestRows = 1024;
 constexpr Index kCachedFloats = 1 << 20;
+constexpr Index kMostFloats = 1 << 24;
 
 }  // namespace
 
 Patches::Patches(const Stream& stream, const Tensor& image, const Tensor& weight,
-                 const Conv2dGeometry& geometry)
+                 const Conv2dGeometry& geometry, bool folds)
     : stream_(stream),
       image_(image),
       geometry_(geometry),
@@ -22,9 +23,14 @@ Patches::Patches(const Stream& stream, const Tensor& image, const Tensor& weight
       out_(Conv2dProblem::of(image, weight, geometry).out()),
       depth_(image.shape[1] * filter_[0] * filter_[1]),
       stride_(round_up(depth_ + kLanes, kLineFloats)),
-      batch_(even_block(image.shape[0],
-                        ceil_div(std::max(kFewestRows, kCachedFloats / stride_), pixels()), 1)),
-      memory_(stream, batch_ * pixels() * stride_) {}
+      batch_(lines_in_batch(folds)),
+      memory_(stream, batch_ * out_[3] * stride_) {}
+
+Index Patches::lines_in_batch(bool folds) const {
+  const Index rows = std::max(kFewestRows, kCachedFloats / stride_);
+  if (!folds && pixels() * stride_ > kMostFloats) return ceil_div(rows, out_[3]);
+  return even_block(image_.shape[0], ceil_div(rows, pixels()), 1) * out_[2];
+}
 
 // Whole vectors are written in order, so that each run covers what the one before spilled over it.
 void Patches::unfold_patch(Index sample, Index top, Index left, float* patch) const {
@@ -69,8 +75,9 @@ void Patches::transpose_patches(const Tensor& matrix, Index rows, Index columns)
 void Patches::unfold(Index first_pixel, const Tensor& matrix) const {
   const Index across = out_[3];
   parallel_for(stream_.threads, matrix.shape[0] / across, [&](Index line, int /*thread*/) {
-    const Index sample = first_pixel / pixels() + line / out_[2];
-    const Index top = line % out_[2] * geometry_.stride[0] - geometry_.padding[0];
+    const Index sample = (first_pixel / across + line) / out_[2];
+    const Index top =
+        (first_pixel / across + line) % out_[2] * geometry_.stride[0] - geometry_.padding[0];
     for (Index column = 0; column < across; ++column) {
       unfold_patch(sample, top, column * geometry_.stride[1] - geometry_.padding[1],
                    &memory_[(line * across + column) * stride_]);

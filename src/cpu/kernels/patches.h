@@ -10,17 +10,19 @@ namespace xpufuse::cpu::XPUFUSE_ISA {
 
 class Patches {
  public:
+  // Folding takes whole samples. Without it, a large one is cut into bands of lines.
   Patches(const Stream& stream, const Tensor& image, const Tensor& weight,
-          const Conv2dGeometry& geometry);
+          const Conv2dGeometry& geometry, bool folds);
 
-  // Calls visit(first pixel, matrix) for each few samples in turn. The matrix is not yet filled.
+  // Calls visit(first pixel, matrix) for each batch in turn. The matrix is not yet filled.
   template <class Visit>
   void for_each_batch(const Visit& visit) const {
-    for (Index sample = 0; sample == 0 || sample < image_.shape[0]; sample += batch_) {
-      const Index rows = std::min(batch_, image_.shape[0] - sample) * pixels();
+    const Index lines = out_[0] * out_[2];
+    for (Index line = 0; line == 0 || line < lines; line += batch_) {
+      const Index rows = std::min(batch_, lines - line) * out_[3];
       Tensor matrix = Tensor::contiguous(memory_.data(), DType::float32, {rows, depth_});
       matrix.strides[0] = stride_;
-      visit(sample * pixels(), matrix);
+      visit(line * out_[3], matrix);
     }
   }
 
@@ -31,6 +33,7 @@ class Patches {
 
  private:
   [[nodiscard]] Index pixels() const { return out_[2] * out_[3]; }
+  [[nodiscard]] Index lines_in_batch(bool folds) const;
   void unfold_patch(Index sample, Index top, Index left, float* patch) const;
   void transpose_patches(const Tensor& matrix, Index rows, Index columns) const;
   void fold_row(Index row, const float* patches, float* sums) const;
@@ -43,7 +46,7 @@ class Patches {
   Conv2dProblem::Shape out_;
   Index depth_;
   Index stride_;  // Leaves room for whole vectors after a row's end.
-  Index batch_;
+  Index batch_;   // In lines of the output.
   Workspace<float> memory_;
 };
 

@@ -23,7 +23,7 @@ Tensor filter_rows(const Tensor& weight) {
 
 void forward(const Stream& stream, const Tensor& x, const Tensor& weight,
              const Conv2dGeometry& geometry, const Epilogue& epilogue, const Tensor& out) {
-  const Patches patches(stream, x, weight, geometry);
+  const Patches patches(stream, x, weight, geometry, false);
   patches.for_each_batch([&](Index first, const Tensor& matrix) {
     patches.unfold(first, matrix);
     const auto rows_of = [&](const Tensor& image) {
@@ -37,7 +37,7 @@ void forward(const Stream& stream, const Tensor& x, const Tensor& weight,
 
 void input_grad(const Stream& stream, const Tensor& grad_out, const Tensor& weight,
                 const Conv2dGeometry& geometry, const Tensor& grad_x) {
-  const Patches patches(stream, grad_x, weight, geometry);
+  const Patches patches(stream, grad_x, weight, geometry, true);
   patches.for_each_batch([&](Index first, const Tensor& matrix) {
     const Tensor dense = matrix.dense_like(matrix.data, false);
     matmul(stream, pixel_rows(grad_out, first, matrix.shape[0]), filter_rows(weight), {}, dense);
@@ -47,7 +47,7 @@ void input_grad(const Stream& stream, const Tensor& grad_out, const Tensor& weig
 
 void weight_grad(const Stream& stream, const Tensor& x, const Tensor& grad_out,
                  const Conv2dGeometry& geometry, const Tensor& grad_weight) {
-  const Patches patches(stream, x, grad_weight, geometry);
+  const Patches patches(stream, x, grad_weight, geometry, false);
   const Tensor result = filter_rows(grad_weight);
   const Index pixels = grad_out.shape[0] * grad_out.shape[2] * grad_out.shape[3];
   // Sums that wait for more samples stay in fp32.
