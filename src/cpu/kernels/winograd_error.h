@@ -42,6 +42,23 @@ struct PeakSums {
     const double scale = std::max(std::sqrt(std::sqrt(fourths)), std::sqrt(squares) / 4);
     return scale <= kLargest ? static_cast<float>(scale) : kUnusable;
   }
+
+  // By how much to raise the scale of an operand with few terms of any size, since the magnitudes
+  // of few products may all be small by chance.
+  [[nodiscard]] float fewness() const {
+    constexpr double kManyTerms = 8;
+    if (!(fourths > 0)) return 1;
+    return static_cast<float>(std::max(1.0, kManyTerms * fourths / (squares * squares)));
+  }
+
+  // By how much to raise the scale of an operand whose peaks are further above its floors than is
+  // `usual`. It is rare, so it can be held to a stricter bound at little cost.
+  [[nodiscard]] float unevenness(const PeakSums& floors, double usual) const {
+    constexpr double kMost = 16;
+    if (!(floors.squares > 0)) return 1;
+    const double ratio = std::sqrt(squares / floors.squares);
+    return static_cast<float>(std::clamp(ratio / usual, 1.0, kMost));
+  }
 };
 
 // The same for each lane of a vector.

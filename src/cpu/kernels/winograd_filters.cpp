@@ -67,6 +67,7 @@ XPUFUSE_INLINE void for_each_filter(const Convolution& conv, Index channel, cons
 
 // Filters made of multiples of one over this, like the binomial ones, give exact sums.
 constexpr float kLargestDenominator = 256;
+constexpr double kUsualPeakOverFloor = 128;
 
 }  // namespace
 
@@ -75,6 +76,7 @@ void transform_filters(const Convolution& conv, Index channel, const Spectrum& t
   const Index point_stride = to.point_stride();
   float* const panel = to.at(0, column);
   std::array<LanePeakSums, kTileVectors> peaks;
+  std::array<LanePeakSums, kTileVectors> floors;
   std::array<Ints, kTileVectors> ordinary{};
   for_each_filter(conv, channel,
                   [&](Index at, const float* taps, Index step) XPUFUSE_INLINE_LAMBDA {
@@ -94,6 +96,7 @@ void transform_filters(const Convolution& conv, Index channel, const Spectrum& t
                     const auto peak = cast_bits<Vec>(largest);
                     store(points.next(), lowered_floor(smallest, peak));
                     peaks[at / kLanes % kTileVectors].add(peak);
+                    floors[at / kLanes % kTileVectors].add(cast_bits<Vec>(smallest));
                     ordinary[at / kLanes % kTileVectors] |=
                         has_fraction(kLargestDenominator * cast_bits<Vec>(smallest));
                   });
@@ -102,7 +105,9 @@ void transform_filters(const Convolution& conv, Index channel, const Spectrum& t
   // That includes masked filters and the identity, where they are zero.
   bool special = false;
   for (Index i = 0; i < kTileColumns; ++i) {
-    scales[i] = peaks[i / kLanes][i % kLanes].scale();
+    const PeakSums sums = peaks[i / kLanes][i % kLanes];
+    scales[i] = sums.scale() * sums.fewness() *
+                sums.unevenness(floors[i / kLanes][i % kLanes], kUsualPeakOverFloor);
     special = special || (scales[i] != 0 && ordinary[i / kLanes][i % kLanes] == 0);
   }
   if (special) std::fill_n(scales, kTileColumns, kUnusable);

@@ -28,13 +28,33 @@ struct Guard {
         rejected(stream, conv.panels() * conv.grid.count) {}
 };
 
+// By how much to raise a tile's scale along an axis. A window with only one line inside the image
+// has a third of the products, but the same floor.
+float thinness(const Convolution& conv, int axis, Index first) {
+  const Index top = first - conv.padding[axis];
+  const Index last_top =
+      std::min(first + kOutputSide, conv.out.shape[2 + axis]) - 1 - conv.padding[axis];
+  return std::min(top + kFilterSide, conv.x.shape[2 + axis] - std::max<Index>(0, last_top)) <= 1
+             ? 3
+             : 1;
+}
+
 void prepare_tile(const Convolution& conv, const Guard& guard, Index tile, const Spectrum& inputs,
                   Index row) {
-  transform_input(conv.x, conv.grid.corner(tile), conv.padding, inputs, row);
-  LanePeakSums sums;
-  const float* const peaks = inputs.peaks(row, 0);
-  for (Index at = 0; at < conv.in_channels(); at += kLanes) sums.add(load(peaks + at));
-  guard.tile_scales[tile] = sums.total().scale();
+  const auto corner = conv.grid.corner(tile);
+  transform_input(conv.x, corner, conv.padding, inputs, row);
+  constexpr double kUsualPeakOverFloor = 16;
+  LanePeakSums peaks;
+  LanePeakSums floors;
+  const float* const first = inputs.at(row, 0);
+  const Index point_stride = inputs.point_stride();
+  for (Index at = 0; at < conv.in_channels(); at += kLanes) {
+    peaks.add(load(first + kPeaks * point_stride + at));
+    floors.add(load(first + kFloors * point_stride + at));
+  }
+  const PeakSums sums = peaks.total();
+  guard.tile_scales[tile] = sums.scale() * sums.unevenness(floors.total(), kUsualPeakOverFloor) *
+                            thinness(conv, 0, corner.top) * thinness(conv, 1, corner.left);
 }
 
 // Some tiles by some output channels, and where each starts in its spectrum.
@@ -70,14 +90,17 @@ void multiply(const Block& block, const Spectrum& inputs, const Spectrum& filter
   }
 }
 
-// The pixels that are too small in one of the given lanes to vouch for themselves.
-[[gnu::noinline]] PixelSet small_outputs(const float* sums, Index point_stride, Vec error_scales,
-                                         unsigned lanes) {
+// The pixels that, in some lane, neither the floors nor their own magnitude prove accurate.
+[[gnu::noinline]] PixelSet unproved_outputs(const float* sums, Index point_stride, Vec error_scales,
+                                            Vec from_floors) {
+  // Along each axis, the transforms give the middle outputs about half the error of the outer ones.
+  constexpr std::array<float, kOutputSide> kGains{1, 0.53F, 0.51F, 0.9F};
   unsigned pixels = 0;
   transform_square<OutputTransform>(
       PointReader(sums, point_stride, 0), [&](Index y, Index x, Vec value) XPUFUSE_INLINE_LAMBDA {
-        const unsigned small = lanes_exceeding(error_scales, kMostOverProducts * magnitude(value));
-        pixels |= (small & lanes) != 0 ? 1U << (y * kOutputSide + x) : 0;
+        const Vec allowed = math::larger(from_floors, kMostOverProducts * magnitude(value));
+        const bool proved = lanes_exceeding(kGains[y] * kGains[x] * error_scales, allowed) == 0;
+        pixels |= proved ? 0 : 1U << (y * kOutputSide + x);
       });
   return pixels;
 }
@@ -88,9 +111,9 @@ PixelSet inaccurate_outputs(const float* sums, Index point_stride, float tile_sc
   PixelSet pixels = 0;
   for (Index lane = 0; lane < kTileColumns; lane += kLanes) {
     const Vec error_scales = tile_scale * load(filter_scales + lane);
-    const Vec floors = load(sums + kFloors * point_stride + lane);
-    const unsigned doubtful = lanes_exceeding(error_scales, kMostOverFloors * floors);
-    if (doubtful != 0) pixels |= small_outputs(sums + lane, point_stride, error_scales, doubtful);
+    const Vec allowed = kMostOverFloors * load(sums + kFloors * point_stride + lane);
+    if (lanes_exceeding(error_scales, allowed) == 0) continue;
+    pixels |= unproved_outputs(sums + lane, point_stride, error_scales, allowed);
   }
   return pixels;
 }

@@ -49,9 +49,6 @@ struct Spectrum {
   [[nodiscard]] float* at(Index row, Index column) const {
     return data + (column / group * rows + row) * group + column % group;
   }
-  [[nodiscard]] float* peaks(Index row, Index column) const {
-    return at(row, column) + kPeaks * point_stride();
-  }
 };
 
 // Steps through the 36 points of one vector of a spectrum, in order.

@@ -4,7 +4,7 @@ namespace xpufuse::cpu::XPUFUSE_ISA::winograd {
 
 void add_peaks(const Spectrum& spectrum, Index tiles, ChannelPeaks* to) {
   for (Index column = 0; column < spectrum.columns; column += kLanes) {
-    const float* const peaks = spectrum.peaks(0, column);
+    const float* const peaks = spectrum.at(0, column) + kPeaks * spectrum.point_stride();
     LanePeakSums sums;
     Ints fractions{};
     for (Index row = 0; row < tiles; ++row) {
@@ -29,7 +29,8 @@ Doubts::Operand::Operand(std::span<const Bounds> shares,
       all.sums += (share.*peaks)[channel].sums;
       all.has_fraction |= (share.*peaks)[channel].has_fraction;
     }
-    scales[channel] = all.sums.scale();
+    // Both operands of a short sum have few terms, so each takes a root of the factor.
+    scales[channel] = all.sums.scale() * std::sqrt(all.sums.fewness());
     has_whole_channel |= !all.has_fraction && scales[channel] > 0;
     is_usable &= !std::isnan(scales[channel]);
   }
@@ -41,16 +42,6 @@ Doubts::Doubts(std::span<const Bounds> shares)
 bool Doubts::covers_everything() const {
   return !grads_.is_usable || !inputs_.is_usable ||
          (grads_.has_whole_channel && inputs_.has_whole_channel);
-}
-
-unsigned Doubts::unproved(Index filter, Index channel) const {
-  const Index channels = std::ssize(shares_[0].inputs);
-  Vec floors{};
-  for (const Bounds& share : shares_) {
-    floors += Elements(share.floors.data()).load(filter * channels + channel, channels - channel);
-  }
-  const Vec error_scales = grads_.scales[filter] * load(&inputs_.scales[channel]);
-  return lanes_exceeding(error_scales, kMostOverFloors * floors);
 }
 
 }  // namespace xpufuse::cpu::XPUFUSE_ISA::winograd

@@ -36,12 +36,23 @@ class Doubts {
   // As with huge or non-finite values, or whole numbers, whose sums must be exact.
   [[nodiscard]] bool covers_everything() const;
 
-  // A bit for each of a vector's channels in which the floors do not prove the filter accurate.
-  [[nodiscard]] unsigned unproved(Index filter, Index channel) const;
+  struct Doubt {
+    unsigned lanes;      // Those that the floors do not prove accurate.
+    Vec least_products;  // The sum of |products| that would.
+  };
 
-  // For a vector of filters in one channel: the sum of |products| that would.
-  [[nodiscard]] Vec least_products(Index filter, Index channel) const {
-    return load(&grads_.scales[filter]) * (inputs_.scales[channel] / kMostOverProducts);
+  // One filter, and a vector of channels.
+  [[nodiscard]] XPUFUSE_INLINE Doubt about(Index filter, Index channel) const {
+    const Index channels = std::ssize(shares_[0].inputs);
+    Vec floors{};
+    for (const Bounds& share : shares_) {
+      const Elements row = Elements(share.floors.data()) + filter * channels;
+      __builtin_prefetch(row.address(16 * channels + channel), 0, 2);
+      floors += row.load(channel, channels - channel);
+    }
+    const Vec error_scales = grads_.scales[filter] * load(&inputs_.scales[channel]);
+    return {lanes_exceeding(error_scales, kMostOverFloors * floors),
+            error_scales / kMostOverProducts};
   }
 
  private:

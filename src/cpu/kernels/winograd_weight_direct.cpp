@@ -6,6 +6,7 @@
 #include "cpu/kernels/winograd_weight_direct.h"
 
 #include <bit>
+#include <cstdlib>
 
 #include "cpu/parallel.h"
 
@@ -20,6 +21,7 @@ constexpr Index kMostVectorsPerTask = 256 / kLanes;
 // With its margin, a patch of one vector of the gradient fits in L1.
 constexpr Index kPatchPixels = 5632 / std::max<Index>(kLanes, 8);
 constexpr Index kMostPatchColumns = 32;
+constexpr Index kMostPatchLines = 64;
 constexpr Index kMargin = kFilterSide - 1;
 
 // Lines are numbered through the samples, with a margin of empty ones after each sample.
@@ -31,7 +33,13 @@ struct Patch {
 
 struct Nonzero {
   float value;
-  std::int32_t offset;  // In floats, of the first gradient that it meets in the patch.
+  std::uint32_t offset;  // In floats, of the first gradient that it meets in the patch.
+};
+
+// Of one channel's nonzero values in a patch.
+struct List {
+  std::size_t count = 0;
+  std::uint64_t lines = 0;  // A bit for each that has any.
 };
 
 struct Memory {
@@ -44,19 +52,24 @@ struct Memory {
 XPUFUSE_INLINE Taps sum_products(std::span<const Nonzero> values, const float* grads,
                                  Index stride) {
   Taps sums{};
-  for (const auto [value, offset] : values) {
-#pragma GCC unroll 9
-    for (Index tap = 0; tap < kTaps; ++tap) {
-      const float* const line = grads + (kMargin - tap / kFilterSide) * stride * kLanes;
-      sums[tap] += value * load(line + offset + (kMargin - tap % kFilterSide) * kLanes);
+  for (const Nonzero& each : values) {
+    const Vec value = splat(each.value);
+    PointWalker lines(grads + each.offset, stride * kLanes);
+#pragma GCC unroll 3
+    for (Index y = kMargin; y >= 0; --y) {
+      const float* const line = lines.next();
+#pragma GCC unroll 3
+      for (Index x = 0; x < kFilterSide; ++x) {
+        sums[y * kFilterSide + x] += value * load(line + (kMargin - x) * kLanes);
+      }
     }
   }
   return sums;
 }
 
 // Returns whether the cell's `missing` magnitudes, if it has any, have all been found.
-bool add_to_cell(std::span<const Nonzero> values, const float* grads, Index stride, Taps& sums,
-                 Taps* missing) {
+[[gnu::noinline]] bool add_to_cell(std::span<const Nonzero> values, const float* grads,
+                                   Index stride, Taps& sums, Taps* missing) {
   // Less cancels in a short run.
   const std::size_t run = missing != nullptr ? 16 : 128;
   for (std::size_t first = 0; first < values.size(); first += run) {
@@ -74,6 +87,17 @@ bool add_to_cell(std::span<const Nonzero> values, const float* grads, Index stri
     if (lanes_exceeding(cast_bits<Vec>(most), Vec{}) == 0) return true;
   }
   return false;
+}
+
+// From one lane of a line of vectors, which starts at that pixel of the patch. Returns how many.
+XPUFUSE_INLINE std::size_t append_nonzeros(const float* values, Index columns, Index pixel,
+                                           Nonzero* to) {
+  std::size_t count = 0;
+  for (Index at = 0; at < columns * kLanes; at += kLanes) {
+    to[count] = {values[at], static_cast<std::uint32_t>(pixel * kLanes + at)};
+    count += cast_bits<std::uint32_t>(values[at]) << 1 != 0 ? 1 : 0;
+  }
+  return count;
 }
 
 struct Job {
@@ -94,12 +118,15 @@ class Task {
         channels_(std::min(kChannelsPerTask, job.x.shape[1] - first_channel)) {}
 
   [[nodiscard]] bool run() {
-    for (Index vector = 0; vector < vectors_; ++vector) start_cells(vector);
+    start_cells();
     const Index lines = job_.x.shape[0] * (job_.x.shape[2] + kMargin) - kMargin;
     const Index width = job_.x.shape[3];
     const Index columns = even_block(width, kMostPatchColumns, 1);
-    const Index band = kPatchPixels / (columns + kMargin) - kMargin;
-    for (Index line = 0; line < lines && active_channels() != 0; line += band) {
+    const Index most = std::min(kPatchPixels / (columns + kMargin), kMostPatchLines) - kMargin;
+    // Most cells in doubt need only a few lines, so the first bands are short.
+    Index band = job_.doubts != nullptr ? 4 : most;
+    for (Index line = 0; line < lines && active_channels() != 0;
+         line += band, band = std::min(2 * band, most)) {
       for (Index column = 0; column < width; column += columns) {
         add_patch({line, std::min(band, lines - line), column, std::min(columns, width - column)});
       }
@@ -115,23 +142,58 @@ class Task {
     return any;
   }
 
-  void start_cells(Index vector) {
-    const Index filter = first_filter_ + vector * kLanes;
-    const Doubts* const doubts = job_.doubts;
-    ChannelSet& cells = active_[vector];
-    cells = doubts != nullptr ? 0 : ~ChannelSet{0} >> (kChannelsPerTask - channels_);
-    for (Index lane = 0; doubts != nullptr && lane < filters_in(vector); ++lane) {
-      for (Index channel = 0; channel < channels_; channel += kLanes) {
-        cells |= doubts->unproved(filter + lane, first_channel_ + channel) << channel;
+  void start_cell(Index vector, Index channel) {
+    if ((active_[vector] >> channel & 1) != 0) return;
+    active_[vector] |= ChannelSet{1} << channel;
+#pragma GCC unroll 9
+    for (Index tap = 0; tap < kTaps; ++tap) {
+      memory_.sums[vector][channel][tap] = Vec{};
+      if (job_.doubts != nullptr) memory_.missing[vector][channel][tap] = Vec{};
+    }
+  }
+
+  // Of one filter and a vector of channels: the elements that are too small to vouch for
+  // themselves.
+  void start_doubtful_cells(Index filter, Index channel) {
+    const auto [doubtful, least] =
+        job_.doubts->about(first_filter_ + filter, first_channel_ + channel);
+    if (doubtful == 0) return;
+    const Index channels = job_.x.shape[1];
+    const Index count = channels_ - channel;
+    const Elements values = gradient_at(filter, channel);
+    Taps taps;
+    if (channels_last_) {
+      for (Index tap = 0; tap < kTaps; ++tap) taps[tap] = values.load(tap * channels, count);
+    } else {
+      taps = load_taps(values, count);
+    }
+    for (Index tap = 0; tap < kTaps; ++tap) {
+      // An infinity proves nothing, since in fp16 the error alone can overflow.
+      const Vec proof = magnitude(taps[tap]) + 0 * taps[tap];
+      for (unsigned rest = doubtful & lanes_exceeding(least, proof); rest != 0; rest &= rest - 1) {
+        const int lane = std::countr_zero(rest);
+        start_cell(filter / kLanes, channel + lane);
+        memory_.missing[filter / kLanes][channel + lane][tap][filter % kLanes] = least[lane];
       }
     }
-    for (ChannelSet rest = cells; rest != 0; rest &= rest - 1) {
-      const int channel = std::countr_zero(rest);
-      memory_.sums[vector][channel] = {};
-      if (doubts == nullptr) continue;
-      memory_.missing[vector][channel].fill(
-          doubts->least_products(filter, first_channel_ + channel));
+  }
+
+  [[gnu::noinline]] void start_cells() {
+    if (job_.doubts == nullptr) {
+      for (Index vector = 0; vector < vectors_; ++vector) {
+        for (Index channel = 0; channel < channels_; ++channel) start_cell(vector, channel);
+      }
+      return;
     }
+    for (Index filter = 0; filter < filters_; ++filter) {
+      for (Index at = 0; at < channels_; at += kLanes) start_doubtful_cells(filter, at);
+    }
+  }
+
+  // The first tap of one of the task's filters and channels.
+  [[nodiscard]] Elements gradient_at(Index filter, Index channel) const {
+    return Elements(job_.grad_weight) + ((first_filter_ + filter) * kTaps * job_.x.shape[1] +
+                                         (first_channel_ + channel) * (channels_last_ ? 1 : kTaps));
   }
 
   [[nodiscard]] Index filters_in(Index vector) const {
@@ -139,14 +201,19 @@ class Task {
   }
 
   void add_patch(const Patch& patch) {
-    const auto counts = list_nonzeros(patch, active_channels());
+    const auto lists = list_nonzeros(patch, active_channels());
     const auto* const grads = reinterpret_cast<const float*>(memory_.grads.data());
     for (Index vector = 0; vector < vectors_; ++vector) {
-      if (active_[vector] != 0) copy_grads(patch, vector);
+      std::uint64_t lines = 0;
+      for (ChannelSet rest = active_[vector]; rest != 0; rest &= rest - 1) {
+        lines |= lists[std::countr_zero(rest)].lines;
+      }
+      // Without doubts, nothing has looked for infinities yet.
+      copy_grads(patch, vector, job_.doubts != nullptr ? lines | lines << 1 | lines << 2 : ~0ULL);
       for (ChannelSet rest = active_[vector]; rest != 0; rest &= rest - 1) {
         const int channel = std::countr_zero(rest);
-        if (add_to_cell({memory_.nonzeros[channel].data(), counts[channel]}, grads, patch.stride(),
-                        memory_.sums[vector][channel],
+        if (add_to_cell({memory_.nonzeros[channel].data(), lists[channel].count}, grads,
+                        patch.stride(), memory_.sums[vector][channel],
                         job_.doubts != nullptr ? &memory_.missing[vector][channel] : nullptr)) {
           active_[vector] &= ~(ChannelSet{1} << channel);
         }
@@ -154,89 +221,107 @@ class Task {
     }
   }
 
-  std::array<std::size_t, kChannelsPerTask> list_nonzeros(const Patch& patch, ChannelSet wanted) {
+  [[gnu::noinline]] std::array<List, kChannelsPerTask> list_nonzeros(const Patch& patch,
+                                                                     ChannelSet wanted) {
     const auto [samples, channels, height, width, unused] = job_.x.shape;
-    std::array<std::size_t, kChannelsPerTask> counts{};
-    // A line at a time, in fp32: [column][channel].
+    std::array<List, kChannelsPerTask> lists{};
+    // A line at a time, in fp32: [vector][column][lane].
     alignas(64) std::array<float, kMostPatchColumns * kChannelsPerTask> staged;
     for (Index line = 0; line < patch.lines; ++line) {
       const auto [sample, y] = std::div(patch.first_line + line, height + kMargin);
       if (y >= height) continue;
       const Index start = ((sample * height + y) * width + patch.first_column) * channels;
       const Elements pixels = Elements(job_.x) + (start + first_channel_);
-      for (Index column = 0; column < patch.columns; ++column) {
-        for (Index at = 0; at < channels_; at += kLanes) {
-          __builtin_prefetch(pixels.address((column + width) * channels + at), 0, 2);
-          store(&staged[column * kChannelsPerTask + at],
-                noted(pixels.load(column * channels + at, channels_ - at)));
-        }
+      ChannelSet present = 0;
+      for (Index at = 0; at < channels_; at += kLanes) {
+        if ((wanted >> at & ((1U << kLanes) - 1)) == 0) continue;
+        present |= copy_vectors(pixels + at, {channels, width * channels, channels_ - at},
+                                patch.columns, &staged[at * kMostPatchColumns])
+                   << at;
       }
-      for (ChannelSet rest = wanted; rest != 0; rest &= rest - 1) {
+      for (ChannelSet rest = wanted & present; rest != 0; rest &= rest - 1) {
         const int channel = std::countr_zero(rest);
-        std::size_t count = counts[channel];
-        for (Index column = 0; column < patch.columns; ++column) {
-          const float value = staged[column * kChannelsPerTask + channel];
-          const auto offset = static_cast<std::int32_t>((line * patch.stride() + column) * kLanes);
-          memory_.nonzeros[channel][count] = {value, offset};
-          count += cast_bits<std::uint32_t>(value) << 1 != 0 ? 1 : 0;
-        }
-        counts[channel] = count;
+        const float* const values =
+            &staged[channel / kLanes * kLanes * kMostPatchColumns + channel % kLanes];
+        List& list = lists[channel];
+        const std::size_t added = append_nonzeros(values, patch.columns, line * patch.stride(),
+                                                  &memory_.nonzeros[channel][list.count]);
+        list = {list.count + added, list.lines | std::uint64_t{1} << line};
       }
     }
-    return counts;
+    return lists;
   }
 
-  // With zeros for what lies outside.
-  void copy_grads(const Patch& patch, Index vector) {
+  // The given lines, with zeros for what lies outside.
+  [[gnu::noinline]] void copy_grads(const Patch& patch, Index vector, std::uint64_t lines) {
     const auto [samples, filters, height, width, unused] = job_.grad_out.shape;
     const Elements grads = Elements(job_.grad_out) + (first_filter_ + vector * kLanes);
-    const Index count = filters_in(vector);
     const Index left = patch.first_column + job_.padding[1] - kMargin;
-    Vec* to = memory_.grads.data();
-    Ints largest{};
+    const Index first = std::clamp<Index>(-left, 0, patch.stride());
+    const Index last = std::clamp<Index>(width - left, first, patch.stride());
+    const Stride stride{filters, width * filters, filters_in(vector)};
     for (Index line = 0; line < patch.lines + kMargin; ++line) {
+      if ((lines >> line & 1) == 0) continue;
       const auto [sample, row] = std::div(patch.first_line + line, job_.x.shape[2] + kMargin);
       const Index y = row + job_.padding[0] - kMargin;
-      const Index end = y >= 0 && y < height ? width : 0;
-      for (Index x = left; x < left + patch.stride(); ++x, ++to) {
-        const Index at = ((sample * height + y) * width + x) * filters;
-        *to = x >= 0 && x < end ? grads.load(at, count) : Vec{};
-        largest = larger(largest, magnitude_bits(*to));
-      }
+      Vec* const to = &memory_.grads[line * patch.stride()];
+      const bool inside = y >= 0 && y < height;
+      std::fill(to, to + first, Vec{});
+      std::fill(to + (inside ? last : first), to + patch.stride(), Vec{});
+      if (!inside) continue;
+      copy_vectors(grads + ((sample * height + y) * width + left + first) * filters, stride,
+                   last - first, reinterpret_cast<float*>(to + first));
     }
-    noted(cast_bits<Vec>(largest));
   }
 
-  XPUFUSE_INLINE Vec noted(Vec values) {
-    largest_ = larger(largest_, magnitude_bits(values));
-    return values;
+  // Of a vector of channels in an image.
+  struct Stride {
+    Index pixel, line, lanes;
+  };
+
+  // Returns a bit for each lane that is not all zeros.
+  XPUFUSE_INLINE unsigned copy_vectors(const Elements from, const Stride stride, Index count,
+                                       float* to) {
+    Ints largest{};
+    for (Index i = 0; i < count; ++i) {
+      __builtin_prefetch(from.address(i * stride.pixel + 2 * stride.line), 0, 2);
+      const Vec values = from.load(i * stride.pixel, stride.lanes);
+      largest = larger(largest, magnitude_bits(values));
+      store(to + i * kLanes, values);
+    }
+    largest_ = larger(largest_, largest);
+    return lanes_exceeding(cast_bits<Vec>(largest), Vec{});
   }
 
   // Transposes the cells that are still active into the filters' runs of memory.
-  void write_cells(Index vector) const {
+  [[gnu::noinline]] void write_cells(Index vector) const {
     const ChannelSet cells = active_[vector];
-    const bool channels_last = job_.grad_weight.is_channels_last();
     const Index channels = job_.x.shape[1];
-    const Index runs = channels_last ? kTaps : 1;
+    const Index runs = channels_last_ ? kTaps : 1;
     const Index length = channels_ * kTaps / runs;
-    const Elements filters =
-        Elements(job_.grad_weight) +
-        ((first_filter_ + vector * kLanes) * kTaps * channels + first_channel_ * kTaps / runs);
+    const Index filters = filters_in(vector);
+    const Elements gradient = gradient_at(vector * kLanes, 0);
+    const auto channel_at = [this](Index at) { return channels_last_ ? at : at / kTaps; };
+    const bool blends = job_.doubts != nullptr;
     for (Index run = 0; run < runs && cells != 0; ++run) {
       for (Index at = 0; at < length; at += kLanes) {
-        Square square{};
-        Ints replaced{};
-        for (Index i = 0; i < std::min(kLanes, length - at); ++i) {
-          const Index channel = channels_last ? at + i : (at + i) / kTaps;
-          if ((cells >> channel & 1) == 0) continue;
-          square[i] = memory_.sums[vector][channel][channels_last ? run : (at + i) % kTaps];
-          replaced |= first_lanes(i + 1) & ~first_lanes(i);
+        const ChannelSet rest = cells >> channel_at(at);
+        if (channel_at(at) + std::countr_zero(rest) > channel_at(at + kLanes - 1)) continue;
+        Square square;
+        std::array<std::int32_t, kLanes> replaced;
+#pragma GCC unroll 16
+        for (Index i = 0; i < kLanes; ++i) {
+          const Index channel = channel_at(at + i);
+          const Index tap = channels_last_ ? run : (at + i) % kTaps;
+          replaced[i] = static_cast<std::int32_t>(cells >> channel & 1);
+          square[i] = replaced[i] != 0 ? memory_.sums[vector][channel][tap] : Vec{};
         }
         transpose(square);
-        for (Index lane = 0; lane < filters_in(vector); ++lane) {
-          const Elements to = filters + ((lane * kTaps + run) * channels + at);
-          const Vec kept = job_.doubts != nullptr ? to.load(0, length - at) : Vec{};
-          to.store(0, replaced != 0 ? square[lane] : kept, length - at);
+        for (Index lane = 0; lane < filters; ++lane) {
+          const Elements to = gradient + ((lane * kTaps + run) * channels + at);
+          Vec values = square[lane];
+          if (blends) values = cast_bits<Ints>(replaced) != 0 ? values : to.load(0, length - at);
+          to.store(0, values, length - at);
         }
       }
     }
@@ -245,6 +330,7 @@ class Task {
   const Job& job_;
   Memory& memory_;
   Index first_filter_, filters_, vectors_, first_channel_, channels_;
+  bool channels_last_ = job_.grad_weight.is_channels_last();
   std::array<ChannelSet, kMostVectorsPerTask> active_{};
   Ints largest_{};  // Of all that was read.
 };

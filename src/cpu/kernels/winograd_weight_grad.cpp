@@ -140,6 +140,7 @@ void add_floors(const Extent& size, const Spectrum& products, bool started, Elem
     for (Index column = 0; column < size.channels; column += kLanes) {
       const Index at = row * channels + column;
       const Index count = size.channels - column;
+      __builtin_prefetch(to.address(at + size.channels), 1, 2);
       const Vec earlier = started ? to.load(at, count) : Vec{};
       to.store(at, earlier + load(floors + row * products.group + column), count);
     }
