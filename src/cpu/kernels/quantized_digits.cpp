@@ -160,9 +160,9 @@ std::optional<PanelSums> multiply_digits(const DigitRun* x, const float* floats,
   const Panel panel(weight, panel_index);
   PanelSums totals{};
   PanelSums margins{};
-  const auto add = [&](Index v, Vec sum, Vec least) XPUFUSE_INLINE_LAMBDA {
-    totals[v] += sum;
-    margins[v] += magnitude(sum) - least;
+  const auto add = [&](Index v, Vec sum, Vec scales, float unit) XPUFUSE_INLINE_LAMBDA {
+    totals[v] += sum * unit;
+    margins[v] += (magnitude(sum) - kFewestSteps * magnitude(scales)) * unit;
   };
   for_each_block(weight, runs_in_block,
                  [&](Index group, Index first, Index last) XPUFUSE_INLINE_LAMBDA {
@@ -171,7 +171,7 @@ std::optional<PanelSums> multiply_digits(const DigitRun* x, const float* floats,
                    if (block.has_outlier) [[unlikely]] {
                      const PanelSums sums = multiply_outliers(floats, panel, group, first, last);
 #pragma GCC unroll 2
-                     for (Index v = 0; v < kPanelVectors; ++v) add(v, sums[v], Vec{});
+                     for (Index v = 0; v < kPanelVectors; ++v) add(v, sums[v], Vec{}, 1);
                      return;
                    }
                    BlockSums sums{};
@@ -186,8 +186,7 @@ std::optional<PanelSums> multiply_digits(const DigitRun* x, const float* floats,
                      const Vec top = to_floats(sums.tops[v]) - zeros * block.top_sum;
                      const Vec rest = to_floats(sums.rests[v]) - zeros * block.rest_sum;
                      const Vec scales = panel.scales(group, v);
-                     add(v, (top * 65536.0F + rest) * scales * block.unit,
-                         magnitude(scales) * (kFewestSteps * block.unit));
+                     add(v, (top * 65536.0F + rest) * scales, scales, block.unit);
                    }
                  });
   for (const Vec margin : margins) {
