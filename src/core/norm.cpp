@@ -18,11 +18,16 @@ void check_wide(const Checks& check, std::string_view name, const Tensor& tensor
   check.alike(name, tensor, x);
 }
 
+// A row of `stats` has room for all of its group's biases, or for none.
+std::int64_t stats_width(std::int64_t given, std::int64_t group_channels) {
+  return kGroupNormStats + (given > kGroupNormStats ? group_channels : 0);
+}
+
 void check_stats(const Checks& check, const Norm& norm) {
   check.given("stats", norm.stats);
   check.dtype("stats", norm.stats, DType::float32);
   if (norm.across_samples) {
-    check.contiguous("stats", norm.stats, {norm.groups, kGroupNormStats});
+    check.contiguous("stats", norm.stats, {norm.groups, stats_width(norm.stats.shape[1], 1)});
     return;
   }
   check.rank("stats", norm.stats, 3, 3);
@@ -30,7 +35,8 @@ void check_stats(const Checks& check, const Norm& norm) {
     check.fail("x is " + describe(norm.x) + ", whose channels do not divide into " +
                std::to_string(norm.groups) + " groups");
   }
-  check.contiguous("stats", norm.stats, {norm.x.shape[0], norm.groups, kGroupNormStats});
+  const auto width = stats_width(norm.stats.shape[2], norm.x.shape[1] / norm.groups);
+  check.contiguous("stats", norm.stats, {norm.x.shape[0], norm.groups, width});
 }
 
 void check_norm(const Checks& check, const Norm& norm) {
@@ -40,6 +46,9 @@ void check_norm(const Checks& check, const Norm& norm) {
   check_affine(check, norm.affine, norm.x);
   check_stats(check, norm);
   check.alike("skip", norm.skip, norm.x);
+}
+
+void check_skip_has_relu(const Checks& check, const Norm& norm) {
   if (norm.skip && norm.activation != activation_named("relu")) check.fail("a skip needs relu");
 }
 
@@ -54,6 +63,7 @@ void norm_forward(const Stream& stream, const Norm& norm, float eps, const Tenso
                   const Tensor& out) {
   const Checks check(norm.across_samples ? "batch_norm" : "group_norm", stream);
   check_norm(check, norm);
+  check_skip_has_relu(check, norm);
   check_wide(check, "residual", residual, norm);
   if (residual && norm.skip) check.fail("there is both a skip and a residual");
   check.given("out", out);
@@ -74,6 +84,7 @@ void norm_backward(const Stream& stream, const Norm& norm, const Tensor& grad_ou
                    const NormGrads& grads) {
   const Checks check(norm.across_samples ? "batch_norm_backward" : "group_norm_backward", stream);
   check_norm(check, norm);
+  if (norm.activation != Activation::none) check_skip_has_relu(check, norm);
   check.given("grad_out", grad_out);
   check_wide(check, "grad_out", grad_out, norm);
   check.alike("grad_x", grads.x, norm.x);

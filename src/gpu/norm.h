@@ -1,7 +1,7 @@
 // What the forward and backward kernels of GroupNorm and BatchNorm share.
 #pragma once
 
-#include "core/norm.h"
+#include "core/norm_stats.h"
 #include "gpu/channel_walk.h"
 
 namespace xpufuse::gpu {
@@ -17,13 +17,13 @@ struct ChannelMap {
 };
 
 struct Normalizer {
-  GroupStats* stats;
+  StatsRows stats;
   Elements weight, bias, shift;
   Index channels, groups, group_channels;
   bool across_samples;  // Then the weight and the bias go by group.
 
   Normalizer(const Norm& norm, const ChannelLayout& layout)
-      : stats(static_cast<GroupStats*>(norm.stats.data)),
+      : stats(norm.stats),
         weight(Elements::of(norm.affine.weight)),
         bias(Elements::of(norm.affine.bias)),
         shift(Elements::of(norm.affine.shift)),
@@ -42,8 +42,18 @@ struct Normalizer {
     const GroupStats group = stats[index];
     const auto own = static_cast<std::uint32_t>(across_samples ? index : channel);
     const float scale = group.rstd * weight.get_or(own, 1);
-    const float added = bias.get_or(own, 0) + shift.get_or(sample * channels + channel, 0);
+    const float own_bias = stats.kept == 0
+                               ? bias.get_or(own, 0)
+                               : stats.biases(index)[own % static_cast<std::uint32_t>(stats.kept)];
+    const float added = own_bias + shift.get_or(sample * channels + channel, 0);
     return {group.mean, scale, added - group.remainder * scale};
+  }
+
+  // Copies a group's biases into its row of the statistics: from `first` on, one in every `step`.
+  XPUFUSE_DEVICE void keep_biases(Index group, int first, int step) const {
+    for (int each = first; each < stats.kept; each += step) {
+      stats.biases(group)[each] = bias.get_or(group % groups * stats.kept + each, 0);
+    }
   }
 };
 

@@ -49,13 +49,14 @@ struct SumGradientsPastSkip : GradientSums {
   static constexpr int kInputs = 3;  // x, grad_out, skip
   std::array<Elements, kInputs> inputs;
   Elements grad_skip;
+  bool skip_is_out;
 
   template <class Access, class Activate, class Channels, class Inputs, class Sums>
   XPUFUSE_DEVICE void step(Index offset, const Channels& maps, Inputs& values, Sums& sums) const {
     auto& [x, grad, skip] = values;
 #pragma unroll
     for (int i = 0; i < Access::kWidth; ++i) {
-      grad[i] = math::Relu::backward(maps[i](x[i]) + skip[i], grad[i]);
+      grad[i] = math::Relu::backward(skip_is_out ? skip[i] : maps[i](x[i]) + skip[i], grad[i]);
       add(sums[i], grad[i], x[i] - maps[i].mean);
     }
     Access::store(grad_skip, offset, grad);
@@ -143,8 +144,10 @@ void Operators::norm_backward(const Stream& stream, const Norm& norm, const Tens
   const Elements grad_bias = Elements::of(grads.affine.bias);
   const RunSums sums =
       norm.skip ? walk_channels(stream, layout,
-                                SumGradientsPastSkip{
-                                    {normalizer}, {x, grad, Elements::of(norm.skip)}, grad_skip},
+                                SumGradientsPastSkip{{normalizer},
+                                                     {x, grad, Elements::of(norm.skip)},
+                                                     grad_skip,
+                                                     norm.activation == Activation::none},
                                 {grad_skip})
                 : walk_channels(stream, layout,
                                 SumGradients{{normalizer}, {x, grad}, norm.activation}, {});

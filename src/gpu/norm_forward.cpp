@@ -72,7 +72,7 @@ struct FinishStats {
   Pivots pivots;
   Running running;
   float eps;
-  GroupStats* stats;
+  Normalizer normalizer;
 
   XPUFUSE_DEVICE void operator()(const WorkGroup& group) const {
     const auto length = [&](Index run) { return static_cast<float>(sums.strands.length_of(run)); };
@@ -97,9 +97,12 @@ struct FinishStats {
     const float remainder = sums.team_sum(group, left_out.total()) / sums.elements();
     const float variance =
         sums.team_sum(group, spread.total()) / sums.elements() - remainder * remainder;
+    if (sums.index(group) < sums.count) {
+      normalizer.keep_biases(sums.index(group), group.item() / sums.teams, kGroupSize / sums.teams);
+    }
     if (!sums.leads(group)) return;
     const GroupStats found = stats_of(mean, remainder, larger(variance, 0.0F), eps);
-    stats[sums.index(group)] = found;
+    normalizer.stats[sums.index(group)] = found;
     running.move_towards(sums.index(group), found, sums.elements());
   }
 };
@@ -109,12 +112,14 @@ struct TakeRunningStats {
   Running running;
   Index count;
   float eps;
-  GroupStats* stats;
+  Normalizer normalizer;
 
   XPUFUSE_DEVICE void operator()(const WorkGroup& group) const {
     const Index index = group.id() * kGroupSize + group.item();
     if (index >= count) return;
-    stats[index] = stats_of(running.mean.get(index), 0, running.variance.get(index), eps);
+    normalizer.stats[index] =
+        stats_of(running.mean.get(index), 0, running.variance.get(index), eps);
+    normalizer.keep_biases(index, 0, 1);
   }
 };
 
@@ -162,10 +167,10 @@ void Operators::norm_forward(const Stream& stream, const Norm& norm, float eps,
     const Pivots pivots{x, layout};
     const RunSums run_sums = walk_channels(stream, layout, SumDeviations{{x}, pivots}, {});
     const GroupSums sums(run_sums, normalizer);
-    launch(stream, sums.work_groups(), FinishStats{sums, pivots, running, eps, normalizer.stats});
+    launch(stream, sums.work_groups(), FinishStats{sums, pivots, running, eps, normalizer});
   } else {
     launch(stream, ceil_div(norm.groups, kGroupSize),
-           TakeRunningStats{running, norm.groups, eps, normalizer.stats});
+           TakeRunningStats{running, norm.groups, eps, normalizer});
   }
   const bool skips = static_cast<bool>(norm.skip);
   const Normalize normalize{{x, Elements::of(skips ? norm.skip : residual)},

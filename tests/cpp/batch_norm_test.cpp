@@ -72,19 +72,30 @@ class BatchNormTest : public OperatorTest {
     const Inputs in{image(), vector(), vector(), image(), vector(), variance, image(), training};
     const Reference expected(in);
 
-    const BatchNorm norm{in.x.view,
-                         in.weight.view,
-                         in.bias.view,
-                         in.skip.view,
-                         activation_named("relu"),
-                         training,
-                         output(DType::float32, {c, kGroupNormStats})};
+    const Index kept = between(0, 1);
+    BatchNorm norm{in.x.view,
+                   in.weight.view,
+                   in.bias.view,
+                   in.skip.view,
+                   activation_named("relu"),
+                   training,
+                   output(DType::float32, {c, kGroupNormStats + kept})};
     const Tensor y = blank();
     batch_norm_forward(stream(), norm, {in.mean.view, variance.view, kMomentum}, kEps, {}, y);
     expect_close("out", y, expected.out);
     expect_close("running_mean", in.mean.view, expected.mean);
     expect_close("running_var", variance.view, expected.variance);
 
+    if (kept > 0) norm.bias = in.weight.view;
+    check_backward(norm, in, expected, blank);
+    norm.skip = y;
+    norm.activation = Activation::none;
+    check_backward(norm, in, expected, blank);
+  }
+
+  void check_backward(const BatchNorm& norm, const Inputs& in, const Reference& expected,
+                      const auto& blank) {
+    const Index c = norm.x.shape[1];
     const BatchNormGrads grads{blank(), output(DType::float32, {c}), output(DType::float32, {c}),
                                blank()};
     batch_norm_backward(stream(), norm, in.grad.view, grads);

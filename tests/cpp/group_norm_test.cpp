@@ -70,10 +70,11 @@ class GroupNormTest : public OperatorTest {
                     random(dtype, {n, c, positions}, channels_last)};
     const Reference expected(in, per_group * positions);
 
-    const GroupNorm norm{in.x.view,
-                         {in.weight.view, in.bias.view, in.shift.view},
-                         activation_named("gelu"),
-                         output(DType::float32, {n, groups, kGroupNormStats})};
+    const Index kept = per_group * between(0, 1);
+    GroupNorm norm{in.x.view,
+                   {in.weight.view, in.bias.view, in.shift.view},
+                   activation_named("gelu"),
+                   output(DType::float32, {n, groups, kGroupNormStats + kept})};
     const Tensor y = output(dtype, {n, c, positions}, channels_last);
     group_norm_forward(stream(), norm, kEps, in.residual.view, y);
     expect_close("out", y, expected.out);
@@ -81,6 +82,7 @@ class GroupNormTest : public OperatorTest {
     const Tensor grad_x = output(dtype, {n, c, positions}, channels_last);
     const GroupNormAffine grads{output(DType::float32, {c}), output(DType::float32, {c}),
                                 output(dtype, {n, c})};
+    if (kept > 0) norm.affine.bias = in.weight.view;
     group_norm_backward(stream(), norm, in.grad.view, grad_x, grads);
     expect_close("grad_x", grad_x, expected.grad_x);
     expect_close("grad_weight", grads.weight, expected.grad_weight);

@@ -2,7 +2,7 @@
 // a little arithmetic per group in double, and one pass that applies the result.
 #pragma once
 
-#include "core/norm.h"
+#include "core/norm_stats.h"
 #include "cpu/kernels/channel_walk.h"
 
 namespace xpufuse::cpu::XPUFUSE_ISA {
@@ -23,7 +23,7 @@ struct Groups {
   Index channels;  // In each.
   Index samples;   // Likewise.
   double elements;
-  GroupStats* stats;
+  StatsRows stats;
   Workspace<float> weight;
 
   Groups(const Stream& stream, const Norm& norm)
@@ -33,7 +33,7 @@ struct Groups {
         channels(layout.channels / norm.groups),
         samples(norm.across_samples ? layout.samples : 1),
         elements(static_cast<double>(std::max<Index>(1, samples * channels * layout.positions))),
-        stats(static_cast<GroupStats*>(norm.stats.data)),
+        stats(norm.stats),
         weight(as_floats(stream, norm.affine.weight, layout.channels, 1)) {}
 
   [[nodiscard]] Index entries() const { return layout.samples * layout.channels; }
@@ -69,10 +69,13 @@ struct Normalizer {
     const auto bias = as_floats(stream, affine.bias, groups.layout.channels, 0);
     for (Index group = 0; group < groups.count; ++group) {
       const GroupStats stats = groups.stats[group];
+      const Index kept = groups.stats.kept;
       groups.for_each_channel(group, [&](Index /*sample*/, Index channel, Index entry) {
         centre[entry] = stats.mean;
         scale[entry] = stats.rstd * groups.weight[channel];
-        offset[entry] += bias[channel] - stats.remainder * scale[entry];
+        const float own_bias =
+            kept == 0 ? bias[channel] : groups.stats.biases(group)[channel % kept];
+        offset[entry] += own_bias - stats.remainder * scale[entry];
       });
     }
   }

@@ -26,9 +26,11 @@ void Operators::norm_backward(const Stream& stream, const Norm& norm, const Tens
   const auto deviation_at =
       [x = Elements(norm.x), centre = normalizer.centre.data()](auto at)
           XPUFUSE_INLINE_LAMBDA { return at.load(x) - at.by_sample_channel(centre); };
-  const auto grad_z_at = [grad_out = Elements(grad_out), map = normalizer.map(norm.skip),
+  const Elements out(norm.activation == Activation::none ? norm.skip : Tensor{});
+  const auto grad_z_at = [out, grad_out = Elements(grad_out), map = normalizer.map(norm.skip),
                           activation = norm.activation](auto at,
                                                         Vec deviation) XPUFUSE_INLINE_LAMBDA {
+    if (out) return math::Relu::backward(at.load(out), at.load(grad_out));
     return math::Activations::backward(activation, map(at, deviation), at.load(grad_out));
   };
 

@@ -70,10 +70,11 @@ bool measure(const Stream& stream, const Groups& groups, Elements x, float eps) 
 void find_stats(const Stream& stream, const Groups& groups, const Norm& norm, float eps) {
   const Elements x(norm.x);
   // Most groups of one sample are centred well enough on zero for one pass.
-  std::fill_n(groups.stats, groups.count, GroupStats{});
+  for (Index group = 0; group < groups.count; ++group) groups.stats[group] = {};
   if (norm.across_samples) guess_means(groups, x);
   if (!measure(stream, groups, x, eps)) measure(stream, groups, x, eps);
-  for (GroupStats& stats : std::span(groups.stats, groups.count)) {
+  for (Index group = 0; group < groups.count; ++group) {
+    GroupStats& stats = groups.stats[group];
     const double mean = double{stats.mean} + stats.remainder;
     stats.mean = static_cast<float>(mean);
     stats.remainder = static_cast<float>(mean - stats.mean);
@@ -104,6 +105,14 @@ void use_running_stats(const Stream& stream, const Groups& groups, const Norm& n
   }
 }
 
+void keep_biases(const Stream& stream, const Groups& groups, const Norm& norm) {
+  const auto bias = as_floats(stream, norm.affine.bias, groups.layout.channels, 0);
+  const Index kept = groups.stats.kept;
+  for (Index group = 0; group < groups.count; ++group) {
+    std::copy_n(&bias[group % norm.groups * kept], kept, groups.stats.biases(group));
+  }
+}
+
 }  // namespace
 
 void Operators::norm_forward(const Stream& stream, const Norm& norm, float eps,
@@ -111,6 +120,7 @@ void Operators::norm_forward(const Stream& stream, const Norm& norm, float eps,
   const Groups groups(stream, norm);
   if (norm.measures) find_stats(stream, groups, norm, eps);
   if (norm.running.mean) use_running_stats(stream, groups, norm, eps);
+  if (groups.stats.kept > 0) keep_biases(stream, groups, norm);
 
   const Normalizer normalizer(stream, groups, norm.affine);
   for_each_vector(

@@ -157,7 +157,7 @@ def _call_and_update(
     if is_observed() or switches.check_finite or is_lazy(everything) or not running.is_dense():
         out, stats = _call.run_registered([*args])
         assert out is not None and stats is not None
-        running.move_towards(stats, x.numel() // x.shape[1])
+        running.move_towards(stats.detach(), x.numel() // x.shape[1])
         return out
 
     choice = BATCH_NORM.choose(args)

@@ -13,8 +13,8 @@ from xpufuse.ops.activations import ACTIVATIONS, activate
 from xpufuse.ops.gradients import Gradients, Tensors, filled
 from xpufuse.ops.layout import as_if_dense, dense, dense_or_none, empty_like
 from xpufuse.ops.norms.aten import aten_weight, copied_by_aten
-from xpufuse.ops.norms.group_norm_operator import STATS
-from xpufuse.ops.operator import Implementation, Operator, OutAndSaved
+from xpufuse.ops.norms.stats import STATS, GroupedNorm
+from xpufuse.ops.operator import Implementation, OutAndSaved
 from xpufuse.ops.saving import wants_gradient
 
 
@@ -36,14 +36,22 @@ class BatchNormArgs(NamedTuple):
     def before_skip(self) -> "BatchNormArgs":
         return BatchNormArgs._make((*self[:3], None, *self[4:-1], "none"))
 
-    def fields(self, stats: Tensor | None) -> tuple[object, ...]:
+    def through_relu(self, grad: Tensor) -> Tensor:
+        """The skip's gradient."""
+        assert self.skip is not None
+        return dense(ACTIVATIONS["relu"].backward(grad, self.skip.detach()), self.channels_last)
+
+    def keeps_bias(self) -> bool:
+        return self.activation != "none" and self.skip is None and self.bias is not None
+
+    def fields(self, stats: Tensor | None, activation: str) -> tuple[object, ...]:
         """The fields of the C++ BatchNorm."""
         return (
             dense(self.x, self.channels_last),
             dense_or_none(self.weight),
             dense_or_none(self.bias),
             dense_or_none(self.skip, self.channels_last),
-            self.activation,
+            activation,
             self.mean is None,
             dense_or_none(stats),
         )
@@ -83,7 +91,12 @@ class Fused(Implementation[BatchNormArgs]):
         running = self.updated or (dense_or_none(args.mean), dense_or_none(args.variance), 0.0)
         residual = dense_or_none(args.residual, args.channels_last)
         backend.kernels.batch_norm_forward(
-            backend.stream(out), args.fields(stats), running, args.eps, (residual,), out
+            backend.stream(out),
+            args.fields(stats, args.activation),
+            running,
+            args.eps,
+            (residual,),
+            out,
         )
         return out, stats
 
@@ -95,22 +108,21 @@ class Fused(Implementation[BatchNormArgs]):
         grad: Tensor,
         needs: Sequence[bool],
     ) -> Gradients:
-        grad, grad_skip = dense(grad, args.channels_last), None
-        if args.skip is not None:
-            grad_skip = empty_like(backend, grad, args.channels_last)
-            fields = grad, "relu", dense(args.skip, args.channels_last), None, ()
-            backend.kernels.epilogue_backward(backend.stream(grad), fields, (grad_skip,))
-            grad, args = grad_skip, args.before_skip()
-        grads = BATCH_NORM.empty_gradients(backend, args, (*needs[:3], False))
-        if any(needs[:3]):
-            backend.kernels.batch_norm_backward(
-                backend.stream(grad), args.fields(saved), grad, grads[:4]
-            )
-        grads[3] = grad_skip if needs[3] else None
+        has_skip = args.skip is not None
+        if has_skip and not any(needs[:3]):  # Then x was not saved.
+            return [None, None, None, args.through_relu(grad), None, None]
+        # The skip's gradient is also what the kernel's first pass leaves for its second.
+        grads = BATCH_NORM.empty_gradients(backend, args, (*needs[:3], has_skip))
+        fields = args.fields(saved, "none" if has_skip else args.activation)
+        backend.kernels.batch_norm_backward(
+            backend.stream(grad), fields, dense(grad, args.channels_last), grads[:4]
+        )
+        if not needs[3]:
+            grads[3] = None
         return grads
 
 
-class BatchNorm(Operator[BatchNormArgs]):
+class BatchNorm(GroupedNorm[BatchNormArgs]):
     name = "batch_norm"
     arguments = BatchNormArgs
     tensor_schema = (
@@ -135,13 +147,13 @@ class BatchNorm(Operator[BatchNormArgs]):
         variance = args.variance
         if variance is None:
             variance = args.x.float().var([0, *range(2, z.dim())], correction=0)
-        stats = torch.stack((mean, torch.zeros_like(mean), rstd, variance), -1).float()
+        stats = self.rows_of(args, mean, rstd, variance)
         return dense(activate(z, args.activation, args.residual), args.channels_last), stats
 
     def reference_backward(
         self, args: BatchNormArgs, saved: Tensor | None, grad: Tensor, needs: Sequence[bool]
     ) -> Gradients:
-        z, mean, rstd = _aten_forward(args._replace(skip=None))
+        z, mean, rstd = _aten_forward(self.as_in_forward(args, saved)._replace(skip=None))
         x, z = dense(args.x, args.channels_last), z if args.skip is None else args.skip
         grad_z = dense(ACTIVATIONS[args.activation].backward(grad, z), args.channels_last)
         weight = torch.ones_like(mean) if args.weight is None else args.weight.contiguous()
@@ -156,22 +168,19 @@ class BatchNorm(Operator[BatchNormArgs]):
         return *args[:3], None if args.skip is None else out, args.mean, args.variance, stats
 
     def unread(self, args: BatchNormArgs) -> Collection[int]:
-        if not wants_gradient(*args[:3]):
-            return 0, 1, 2, 4, 5
-        return () if _reads_bias(args) else (2,)
+        return (2,) if wants_gradient(*args[:3]) else (0, 1, 2, 4, 5)
 
     def borrowed(self, args: BatchNormArgs) -> Collection[int]:
         if not wants_gradient(*args[:3]):
             return ()
-        positions = copied_by_aten(args.x, args.weight, args.channels_last)
-        return (*positions, 2) if _reads_bias(args) else positions
+        return copied_by_aten(args.x, args.weight, args.channels_last)
 
     def differentiate(
         self, args: BatchNormArgs, saved: Tensor | None, grad: Tensor, needs: Sequence[bool], /
     ) -> Gradients:
         if args.skip is None:
             return super().differentiate(args, saved, grad, needs)
-        grad = ACTIVATIONS["relu"].backward(grad, args.skip.detach())
+        grad = args.through_relu(grad)
         found = super().differentiate(
             args.before_skip(), saved, grad, (*needs[:3], False, *needs[4:])
         )
@@ -182,7 +191,7 @@ class BatchNorm(Operator[BatchNormArgs]):
         self, backend: Backend | None, args: BatchNormArgs, training: bool
     ) -> tuple[Tensor, Tensor | None]:
         x = args.x
-        stats = x.new_empty((x.shape[1], STATS), dtype=torch.float32)
+        stats = x.new_empty((x.shape[1], STATS + args.keeps_bias()), dtype=torch.float32)
         return empty_like(backend, x, args.channels_last), stats
 
     def empty_gradients(
@@ -197,11 +206,6 @@ class BatchNorm(Operator[BatchNormArgs]):
             None,
             None,
         ]
-
-
-def _reads_bias(args: BatchNormArgs) -> bool:
-    """Backward makes the value before the activation again."""
-    return args.activation != "none" and args.skip is None
 
 
 def _aten_forward(args: BatchNormArgs) -> tuple[Tensor, Tensor, Tensor]:

@@ -21,11 +21,9 @@ from xpufuse.ops.layout import (
     prefers_channels_last,
 )
 from xpufuse.ops.norms.aten import aten_weight, copied_by_aten, is_narrow
-from xpufuse.ops.operator import Implementation, Operator
+from xpufuse.ops.norms.stats import STATS, GroupedNorm
+from xpufuse.ops.operator import Implementation
 from xpufuse.ops.saving import wants_gradient
-
-# For each group: the mean as a sum of two floats, 1 / sqrt(variance + eps), the variance.
-STATS = 4
 
 
 class GroupNormArgs(NamedTuple):
@@ -48,6 +46,9 @@ class GroupNormArgs(NamedTuple):
         weight = arguments.autocast_or_none(self.weight, torch.float32)
         bias = arguments.autocast_or_none(self.bias, torch.float32)
         return self._replace(x=x, weight=weight, bias=bias)
+
+    def keeps_bias(self) -> bool:
+        return self.activation != "none" and self.bias is not None
 
     def rounded(self, out: Tensor) -> Tensor:
         return out if self.out_dtype is None else out.to(self.out_dtype)
@@ -100,7 +101,7 @@ class Fused(Implementation[GroupNormArgs]):
         return grads
 
 
-class GroupNorm(Operator[GroupNormArgs]):
+class GroupNorm(GroupedNorm[GroupNormArgs]):
     name = "group_norm"
     arguments = GroupNormArgs
     tensor_schema = ("Tensor x", "Tensor? weight", "Tensor? bias", "Tensor? shift")
@@ -117,10 +118,10 @@ class GroupNorm(Operator[GroupNormArgs]):
         return args.out_dtype or args.x.dtype
 
     def unread(self, args: GroupNormArgs) -> Collection[int]:
-        return (2, 3) if args.activation == "none" else ()
+        return (2, 3) if args.activation == "none" else (2,)
 
     def borrowed(self, args: GroupNormArgs) -> Collection[int]:
-        """Backward makes the value before the activation again, from all four tensors."""
+        """Backward makes the value before the activation again, which takes the shift too."""
         x, weight = args.x, args.weight
         positions: tuple[int, ...] = (0, 1)
         is_widened = args.out_dtype is not None and is_narrow(weight)
@@ -129,7 +130,7 @@ class GroupNorm(Operator[GroupNormArgs]):
             positions = copied_by_aten(x, weight, args.channels_last and x.is_cpu)
             if args.out_dtype is not None and is_narrow(x) and 0 not in positions:
                 positions = (0, *positions)
-        return positions if args.activation == "none" else (*positions, 2, 3)
+        return positions if args.activation == "none" else (*positions, 3)
 
     def reference(self, args: GroupNormArgs) -> Tensor:
         wide = args.widened()
@@ -141,7 +142,7 @@ class GroupNorm(Operator[GroupNormArgs]):
         self, args: GroupNormArgs, training: bool
     ) -> tuple[Tensor, Tensor | None]:
         z, mean, rstd = _aten_forward(args.widened())
-        stats = torch.stack((mean, torch.zeros_like(mean), rstd, rstd**-2 - args.eps), -1).float()
+        stats = self.rows_of(args, mean, rstd, rstd**-2 - args.eps)
         return dense(
             args.rounded(activate(z, args.activation, args.residual)), args.channels_last
         ), stats
@@ -149,7 +150,7 @@ class GroupNorm(Operator[GroupNormArgs]):
     def reference_backward(
         self, args: GroupNormArgs, saved: Tensor | None, grad: Tensor, needs: Sequence[bool]
     ) -> Gradients:
-        wide = args.widened()
+        wide = self.as_in_forward(args, saved).widened()
         z, mean, rstd = _aten_forward(wide)
         grad_z = ACTIVATIONS[args.activation].backward(grad.to(z.dtype), z).contiguous()
         weight = aten_weight(wide.weight, wide.bias)
@@ -162,8 +163,9 @@ class GroupNorm(Operator[GroupNormArgs]):
     def empty_results(
         self, backend: Backend | None, args: GroupNormArgs, training: bool
     ) -> tuple[Tensor, Tensor | None]:
-        x = args.x
-        stats = x.new_empty((x.shape[0], args.groups, STATS), dtype=torch.float32)
+        x, groups = args.x, args.groups
+        width = STATS + x.shape[1] // groups if args.keeps_bias() else STATS
+        stats = x.new_empty((x.shape[0], groups, width), dtype=torch.float32)
         return empty_like(backend, x, args.channels_last, args.out_dtype), stats
 
     def empty_gradients(
