@@ -97,7 +97,7 @@ def test_it_can_be_shared(pooled):
 
 def test_an_unknown_kind_of_storage_is_left_alone(monkeypatch):
     assert not _cpu.can_lend(torch.frombuffer(bytearray(64), dtype=torch.float32))
-    monkeypatch.setattr(backends.loaded["cpu"], "_can_lend", False)
+    monkeypatch.setattr(backends.loaded["cpu"], "smallest_pooled", float("inf"))
     before = in_use()
     out = result()
     assert in_use() == before and (out.resize_(600, 300)[:300] == 4).all()

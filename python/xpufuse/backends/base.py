@@ -1,5 +1,6 @@
 """What the operators need from a back end."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,8 @@ class ForNow(str):
 class Backend(ABC):
     name: str
     detail: str
+    # From this many bytes on, empty() does more than ask PyTorch.
+    smallest_pooled: float = math.inf
 
     def __init__(self, kernels: Any) -> None:
         self.kernels = kernels

@@ -28,7 +28,8 @@ class CpuBackend(Backend):
             )
         self.detail = chosen or runnable[0]
         with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
-            self._can_lend = self.kernels.can_lend(torch.empty(123, device="cpu"))
+            if self.kernels.can_lend(torch.empty(123, device="cpu")):
+                self.smallest_pooled = SMALLEST_POOLED_BYTES
         self._stream_of = functools.cache(
             lambda threads: self.kernels.make_stream(threads, self.detail)
         )
@@ -38,7 +39,7 @@ class CpuBackend(Backend):
 
     def empty(self, like: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
         size = math.prod(shape) * like.element_size()
-        if size < SMALLEST_POOLED_BYTES or not self._can_lend:
+        if size < self.smallest_pooled:
             return like.new_empty_strided(shape, strides)
         # Lent memory, not a kept tensor: autograd copies a gradient that is held elsewhere.
         out = like.new_empty(0)

@@ -116,7 +116,8 @@ class Chooser(ABC, Generic[T, Results, Saved, Out]):
             return self.outputs_of(self.forward(choice, args, False))
 
     def forward(self, choice: Choice, args: T, training: bool) -> Results:
-        choice.announce(self.name)
+        if recording.listeners:
+            choice.announce(self.name)
         _, kernel, backend, implementation = choice
         if backend is None or implementation is None:
             return _without_views(self.reference_forward(args, training))
@@ -133,7 +134,8 @@ class Chooser(ABC, Generic[T, Results, Saved, Out]):
     ) -> Gradients:
         if choice.backend and (self.name, choice.kernel) in choice.backend.retired:
             choice = self.choose(args)
-        choice.announce(f"{self.name}_backward")
+        if recording.listeners:
+            choice.announce(f"{self.name}_backward")
         _, kernel, backend, implementation = choice
         if backend is None or implementation is None:
             return self.reference_backward(args, saved, grad, needs)

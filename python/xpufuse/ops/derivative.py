@@ -23,6 +23,7 @@ class Derivative:
         self.differentiable = operator.outputs + operator.intermediates
         # Backward has no use for a residual that was added last.
         self.no_residual = (None,) * operator.adds_residual
+        self.first_option = self.inputs + operator.adds_residual
 
     def eager_function(self) -> Any:
         """An autograd.Function of the tensors, then all the arguments, then the Choice.
@@ -50,7 +51,7 @@ class Derivative:
         self, ctx: Any, choice: Choice | None, args: Any, results: Tensors, unused: Tensors = ()
     ) -> None:
         """Without a choice, the registered backward operator makes one when it runs."""
-        ctx.choice, ctx.options = choice, args[self.inputs + len(self.no_residual) :]
+        ctx.choice, ctx.options = choice, args[self.first_option :]
         ctx.set_materialize_grads(False)
         if self.operator.outputs > 1:
             constant = [results[at] for at in self.operator.constant_outputs(ctx.needs_input_grad)]
@@ -59,10 +60,8 @@ class Derivative:
             ctx.mark_non_differentiable(*unused)
 
     def save(self, ctx: Any, args: Any, results: Tensors) -> None:
-        operator = self.operator
-        ctx.save_for_backward(
-            *with_stand_ins(operator.to_save(args, results), operator.unread(args))
-        )
+        tensors, unread = self.operator.to_save(args, results), self.operator.unread(args)
+        ctx.save_for_backward(*(with_stand_ins(tensors, unread) if unread else tensors))
 
     def backward(self, ctx: Any, arrived: Tensors, objection: str | None = None) -> Gradients:
         """A gradient for each tensor, the residual included."""
@@ -70,8 +69,9 @@ class Derivative:
         grads, of_intermediates = arrived[: operator.outputs], arrived[operator.outputs :]
         needs = operator.needed(ctx.needs_input_grad[: self.inputs], grads)
         given = [each for each in grads if each is not None]
-        # Only a second derivative sends a gradient to an intermediate value.
-        is_second = len([each for each in arrived if each is not None]) > len(given)
+        is_second = False  # Only a second derivative sends a gradient to an intermediate value.
+        for each in of_intermediates:
+            is_second |= each is not None
         found = operator.passed_on(needs, grads)
         if found is None:
             found = [None] * self.inputs

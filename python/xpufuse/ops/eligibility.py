@@ -39,7 +39,7 @@ def why_transformed() -> str | None:
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
-    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+    if torch._C._get_tracing_state():
         return "torch.jit is tracing"
     return None
 

@@ -15,7 +15,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def prefers_channels_last(tensor: Tensor) -> bool:
     """Whether PyTorch would give this tensor's results that layout, ambiguous strides included."""
-    return tensor.dim() in _CHANNELS_LAST and _is_channels_last_order(tensor.shape, tensor.stride())
+    return tensor.ndim in _CHANNELS_LAST and _is_channels_last_order(tensor.shape, tensor.stride())
 
 
 @memoized
@@ -34,18 +34,20 @@ def _is_channels_last_order(shape: Sequence[int], strides: Sequence[int]) -> boo
 
 def is_dense(tensor: Tensor, channels_last: bool = False) -> bool:
     if channels_last:
-        return tensor.is_contiguous(memory_format=_CHANNELS_LAST[tensor.dim()])
+        return tensor.is_contiguous(memory_format=_CHANNELS_LAST[tensor.ndim])
     return tensor.is_contiguous()
 
 
 def dense(tensor: Tensor, channels_last: bool = False) -> Tensor:
     if channels_last:
-        return tensor.contiguous(memory_format=_CHANNELS_LAST[tensor.dim()])
+        return tensor.contiguous(memory_format=_CHANNELS_LAST[tensor.ndim])
     return tensor.contiguous()
 
 
 def dense_or_none(tensor: Tensor | None, channels_last: bool = False) -> Tensor | None:
-    return None if tensor is None else dense(tensor, channels_last)
+    if tensor is None:
+        return None
+    return dense(tensor, True) if channels_last else tensor.contiguous()
 
 
 @memoized
@@ -75,7 +77,11 @@ def empty_like(
     channels_last: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    like = tensor if dtype in (None, tensor.dtype) else tensor.new_empty(0, dtype=dtype)
+    dtype = dtype or tensor.dtype
+    if backend is not None and tensor.numel() * dtype.itemsize < backend.smallest_pooled:
+        layout = _CHANNELS_LAST[tensor.ndim] if channels_last else torch.contiguous_format
+        return torch.empty_like(tensor, dtype=dtype, memory_format=layout)
+    like = tensor if dtype == tensor.dtype else tensor.new_empty(0, dtype=dtype)
     return empty(backend, like, tensor.shape, channels_last)
 
 

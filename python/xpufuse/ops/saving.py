@@ -10,7 +10,7 @@ A fused backward pass does not read what PyTorch's reads. Each operator says how
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,37 +21,41 @@ from xpufuse.ops.gradients import Tensors
 from xpufuse.ops.layout import empty_like, prefers_channels_last
 
 
-class Exposed(NamedTuple):
-    inputs: Sequence[Tensor]
-    outputs: Collection[int]  # By position.
-
-
 class _Caller(threading.local):
-    exposed: Exposed | None = None  # Without it, everything is.
+    # The exposed inputs, and the positions of the exposed outputs. Without them, everything is.
+    exposed: tuple[Sequence[Tensor], Collection[int]] | None = None
 
 
 _caller = _Caller()
 
 
-def call_exposing(exposed: Exposed, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Calls an operator, whose other inputs and outputs nothing will overwrite before backward."""
-    _caller.exposed = exposed
-    try:
-        return function(*args, **kwargs)
-    finally:
-        _caller.exposed = None
+def exposing(operator: Callable[..., Any], outputs: Collection[int]) -> Callable[..., Any]:
+    """The operator, which now takes its exposed inputs first.
+
+    Nothing will overwrite its other inputs and outputs before backward.
+    """
+
+    def call(inputs: Sequence[Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        _caller.exposed = inputs, outputs
+        try:
+            return operator(*args, **kwargs)
+        finally:
+            _caller.exposed = None
+
+    call.__name__ = operator.__name__
+    return call
 
 
 def is_exposed_output(position: int) -> bool:
     exposed = _caller.exposed
-    return exposed is None or position in exposed.outputs
+    return exposed is None or position in exposed[1]
 
 
 def _is_exposed(tensor: Tensor) -> bool:
     exposed = _caller.exposed
     if exposed is None:
         return True
-    for each in exposed.inputs:  # noqa: SIM110 (a generator takes twice as long)
+    for each in exposed[0]:  # noqa: SIM110 (a generator takes twice as long)
         if each is tensor or torch._C._is_alias_of(tensor, each):  # type: ignore[attr-defined]
             return True
     return False

@@ -10,14 +10,13 @@ from torch.fx import Graph, Node
 
 from xpufuse.fusion.effects import memory
 from xpufuse.fusion.escapes import is_exposed, needs_gradient
-from xpufuse.fusion.nodes import insert, operation, reroute
+from xpufuse.fusion.nodes import insert, operation
 
 _SAVE_THEIR_INPUTS = {
     *("pow", "square", "var", "log", "log1p", "erf", "softplus", "layer_norm", "rms_norm"),
     *("linear", "gated_linear", "scaled_dot_product_attention"),
 }
 _SAVE_NO_INPUT = ("softmax", "viewed_softmax")
-_SAVE_THEIR_RESULT = ("written_out_attention",)
 
 
 def unsaved(sources: Iterable[Node], parts: Collection[Node]) -> set[Node]:
@@ -48,10 +47,6 @@ def copy_borrowed(graph: Graph) -> None:
         for source in () if name in _SAVE_NO_INPUT else call.all_input_nodes:
             if must_copy(call, source):
                 call.replace_input_with(source, _copy(call, source))
-        if name in _SAVE_THEIR_RESULT and needs_gradient(call) and is_exposed(call):
-            copy = insert(call.next, "clone", call, like=call)
-            call.meta["memory"] = call
-            reroute(call, copy)
 
 
 def _copy(before: Node, source: Node) -> Node:

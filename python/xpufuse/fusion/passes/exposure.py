@@ -4,16 +4,14 @@ On its own, an operator copies all that it saves and PyTorch would not. In a gra
 those are values that nothing else can reach.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from xpufuse.fusion.effects import memory, writes
 from xpufuse.fusion.escapes import is_exposed, needs_gradient
 from xpufuse.fusion.nodes import example, is_tensor
-from xpufuse.ops.saving import Exposed, call_exposing
+from xpufuse.ops.saving import exposing
 
 
 def name_exposed_tensors(graph: Graph) -> None:
@@ -29,7 +27,7 @@ def name_exposed_tensors(graph: Graph) -> None:
         if "producer" in call.meta and needs_gradient(call):
             inputs = [*filter(may_change, filter(_may_be_tensor, call.all_input_nodes))]
             outputs = {at for at, result in _results_of(call) if may_change(result)}
-            call.target = _exposing(call.target, outputs)
+            call.target = exposing(call.target, outputs)
             call.args = inputs, *call.args
         written_later |= writes(call)
 
@@ -44,11 +42,3 @@ def _results_of(call: Node) -> list[tuple[Any, Node]]:
         return [(0, call)]
     passes_on = call.kwargs.get("return_sum") and "residual" not in call.kwargs
     return [(each.args[1], each) for each in call.users if not (passes_on and each.args[1] == 1)]
-
-
-def _exposing(operator: Any, outputs: set[int]) -> Callable[..., Any]:
-    def call(inputs: list[Tensor], /, *args: Any, **kwargs: Any) -> Any:
-        return call_exposing(Exposed(inputs, outputs), operator, *args, **kwargs)
-
-    call.__name__ = operator.__name__
-    return call

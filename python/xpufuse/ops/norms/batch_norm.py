@@ -147,14 +147,17 @@ def _call_and_update(
     x, tensors = args.x, args[:7]  # Up to the residual.
     everything = (*tensors, running.mean, running.variance)
     objection = objection or why_not_plain(everything) or why_transformed()
-    if not objection and device_type(x) not in LOADERS:
+    # A kernel whose result may yet be rejected must leave the running statistics alone.
+    updates_later = not objection and (
+        is_observed() or switches.check_finite or is_lazy(everything) or not running.is_dense()
+    )
+    if updates_later and device_type(x) not in LOADERS:
         objection = "there is no back end for the device"
     if objection:
         BATCH_NORM.announce_declined(objection)
         return BATCH_NORM.reference(args, running)
 
-    # A kernel whose result may yet be rejected must leave the running statistics alone.
-    if is_observed() or switches.check_finite or is_lazy(everything) or not running.is_dense():
+    if updates_later:
         out, stats = _call.run_registered([*args])
         assert out is not None and stats is not None
         running.move_towards(stats.detach(), x.numel() // x.shape[1])

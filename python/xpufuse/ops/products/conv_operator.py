@@ -184,7 +184,9 @@ class Convolution(Product[ConvolutionArgs]):
 
     def unread(self, args: ConvolutionArgs) -> Collection[int]:
         """PyTorch keeps both factors for any of the three gradients."""
-        return (2,) if wants_gradient(args.x, args.weight, args.bias) else (0, 1, 2)
+        if not wants_gradient(args.x, args.weight, args.bias):
+            return 0, 1, 2
+        return () if args.bias is None else (2,)
 
     def layouts(self, args: ConvolutionArgs) -> tuple[bool, bool, bool]:
         x, weight = args.x_channels_last, args.weight_channels_last
