@@ -24,7 +24,7 @@ struct BatchNorm {
   // what normalises x.
   bool training = true;
   // float32 [C, kGroupNormStats]: forward writes it and backward reads it.
-  Tensor stats{};
+  Tensor stats{};  // With one more column it keeps the bias, and backward does not read `bias`.
 };
 
 // Any may be absent, except that of a skip.
@@ -41,7 +41,7 @@ Plan plan_batch_norm(const Stream& stream, const Tensor& x, Activation activatio
 void batch_norm_forward(const Stream& stream, const BatchNorm& norm, const RunningStats& running,
                         float eps, const Tensor& residual, const Tensor& out);
 
-// The value before the activation is recomputed, not stored.
+// Recomputes the value before the activation. With none, a `skip` is forward's out, as ReLU's mask.
 void batch_norm_backward(const Stream& stream, const BatchNorm& norm, const Tensor& grad_out,
                          const BatchNormGrads& grads);
 

@@ -22,7 +22,7 @@ struct GroupNorm {
   GroupNormAffine affine{};
   Activation activation = Activation::none;
   // float32 [N, groups, kGroupNormStats]: forward writes it and backward reads it.
-  Tensor stats{};
+  Tensor stats{};  // With C / groups more columns it keeps the bias, and backward reads no other.
 };
 
 // Only x's dtype, shape and strides are read.
