@@ -43,6 +43,10 @@ XPUFUSE_DEVICE float4 load_shared_quad(SharedAddress address) {
   return quad;
 }
 
+XPUFUSE_DEVICE void store_shared(SharedAddress address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
 XPUFUSE_DEVICE void store_shared(SharedAddress address, float4 quad) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(quad.x), "f"(quad.y),
                "f"(quad.z), "f"(quad.w)
@@ -78,13 +82,18 @@ XPUFUSE_DEVICE void await_pieces() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
 }
 
+// Orders this thread's ordinary use of shared memory before the copy engine's.
+XPUFUSE_DEVICE void fence_for_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // A phase ends when all its arrivals, and all the bytes that they announced, have come.
 struct Barrier {
   SharedAddress address;
 
   XPUFUSE_DEVICE void initialize(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    fence_for_copy_engine();
   }
   XPUFUSE_DEVICE void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");

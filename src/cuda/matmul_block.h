@@ -53,29 +53,41 @@ struct RawBlock {
 // A raw line keeps its scale from block to block, until a value outgrows it. Its sums carry that
 // scale too, which spares a multiplication for each of them in every block.
 struct RawScales {
-  std::array<Magnitudes, 2> seen;  // By this thread, one of the four that hold a line.
+  // What this thread has seen, as one of the four that hold a line. `losses` counts the blocks that
+  // lost bits, and has the bit kLostMost. Registers are too scarce to keep the two apart.
+  static constexpr std::uint32_t kLostMost = 1U << 31U;
+  std::array<int, 2> largest{};
+  std::array<std::uint32_t, 2> losses{};
   std::array<BlockScale, 2> lines;
 
   // By the whole warp.
   template <std::size_t kSums>
   XPUFUSE_DEVICE void admit(const RawBlock& raw, std::array<float, kSums>& sums, bool is_first) {
+    std::array<Magnitudes, 2> block{Magnitudes{largest[0]}, Magnitudes{largest[1]}};
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
 #pragma unroll
       for (int i = 0; i < kBlock / 4; i += 2)
-        seen[line].add(raw.rows[line][i], raw.rows[line][i + 1]);
+        block[line].add(raw.rows[line][i], raw.rows[line][i + 1]);
     }
-    if (__all_sync(~0U, lines[0].holds(seen[0]) && lines[1].holds(seen[1]))) return;
-
-    std::array<float, 2> factors;
+    if (!__all_sync(~0U, lines[0].holds(block[0]) && lines[1].holds(block[1]))) {
+      const std::array factors{widen(lines[0], block[0]), widen(lines[1], block[1])};
+      if (!is_first) multiply_lines(sums, factors);
+    }
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
-      seen[line].share_largest<4>();
-      const BlockScale old = lines[line];
-      if (!old.holds(seen[line])) lines[line] = BlockScale::of(seen[line], 1);
-      factors[line] = old.unit() * lines[line].scale() * 0x1p-14F;
+      largest[line] = block[line].largest;
+      if (lines[line].loses_bits(block[line])) ++losses[line];
+      if (lines[line].loses_most(block[line])) losses[line] |= kLostMost;
     }
-    if (!is_first) multiply_lines(sums, factors);
+  }
+
+  // Gives the factor for the line's sums. The spare bit makes another change rare.
+  static XPUFUSE_DEVICE float widen(BlockScale& line, Magnitudes values) {
+    values.share_largest<4>();
+    const float old_unit = line.unit();
+    if (!line.holds(values)) line = BlockScale::of(values, 1);
+    return old_unit * line.scale() * 0x1p-14F;
   }
 
   template <std::size_t kSums>

@@ -35,7 +35,7 @@ XPUFUSE_DEVICE void consume(const Job& matmul, Ring<kColumns> ring, int half) {
     std::array<float, kColumns / 2> products{};
     RawScales scales;
     RangeGuard<kColumns> guard;
-    for (int block = task.first_block; block < task.end_block; ++block, ring.advance()) {
+    for (int block = task.first_block; block < task.end_block; ++block) {
       // From global memory, and so a whole block before they are needed.
       const Index first_unit = matmul.split.line(block, task.split_tile * kColumns);
       const auto units = load_units<kColumns>(matmul.split.units + first_unit, place);
@@ -52,7 +52,10 @@ XPUFUSE_DEVICE void consume(const Job& matmul, Ring<kColumns> ring, int half) {
       guard.add(ranges);
       await_products();
       pin(products);
-      ring.release();
+      if (block + 1 < task.end_block) {
+        ring.release();
+        ring.advance();
+      }
       add_products(products, units, sums);
     }
 
@@ -61,14 +64,15 @@ XPUFUSE_DEVICE void consume(const Job& matmul, Ring<kColumns> ring, int half) {
     SumSet doubtful = 0;
     if (guard.may_doubt(scales, sums)) [[unlikely]] {
       const Index last_unit = matmul.split.line(task.end_block - 1, task.split_tile * kColumns);
-      doubtful = guard.doubtful(sums, products,
+      doubtful = guard.doubtful(scales, sums, products,
                                 load_units<kColumns>(matmul.split.units + last_unit, place),
                                 matmul.split.rows - split_row);
     }
     scales.undo(sums);
-    if (__any_sync(~0U, doubtful != 0)) [[unlikely]] {
-      PlainSums<kSumsLines>{matmul, task, raw_line, split_row}.redo(doubtful, sums);
-    }
+    PlainSums<kSumsLines, kColumns>{matmul, task, half, place, ring.box(2 * half)}.redo(doubtful,
+                                                                                        sums);
+    ring.release();
+    ring.advance();
     matmul.template finish<kOrder != Order::raw_by_split>(task.slice, raw_line, split_row, sums);
   }
   if (half == 0) await_turn(half);
@@ -87,10 +91,10 @@ __global__ void __launch_bounds__(kMatmulThreads, 1)
   gpu::await_earlier_kernels();
 
   if (const int warp = uniform_warp(); warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     if (threadIdx.x % 32 == 0) produce<kOrder == Order::split_by_raw>(matmul, ring, warp);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
     consume<kOrder>(matmul, ring, warp / 4 - 1);
   }
 }

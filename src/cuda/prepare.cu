@@ -44,7 +44,7 @@ XPUFUSE_DEVICE void write_split(const SplitMatrix& out, const Patch& patch, int 
     *reinterpret_cast<uint2*>(high) = {first.high, second.high};
     *reinterpret_cast<uint2*>(high + SplitMatrix::kLowOffset) = {first.low, second.low};
     if (across == 0) {
-      const Index index = out.unit_index(block, row);
+      const Index index = out.line(block, SplitMatrix::unit_order(row));
       out.units[index] = scale.unit() * kUnitCorrection;
       out.ranges[index] = Range::of(magnitudes, scale);
     }

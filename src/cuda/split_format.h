@@ -83,8 +83,8 @@ struct SplitMatrix {
     return Index{block} * padded_rows + row;
   }
   // Of every sixteen rows, the four whose sums one thread holds have their units side by side.
-  [[nodiscard]] XPUFUSE_DEVICE Index unit_index(int block, int row) const {
-    return line(block, (row & ~14) | (row & 6) << 1 | (row & 8) >> 2);
+  static XPUFUSE_DEVICE int unit_order(int row) {
+    return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2;
   }
   [[nodiscard]] XPUFUSE_DEVICE char* high_part(int block, int row, int index) const {
     return parts + line(block, row & ~7) * kRowBytes + (row & 7) * 128 +

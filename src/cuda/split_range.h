@@ -47,6 +47,21 @@ struct BlockScale {
   [[nodiscard]] XPUFUSE_DEVICE bool holds(const Magnitudes& values) const {
     return static_cast<std::uint32_t>(values.largest) >> 23U <= exponent;
   }
+  // Whether a scaled sum could overflow. Values that are not finite count too.
+  [[nodiscard]] XPUFUSE_DEVICE bool is_huge() const { return exponent > 127 + 90; }
+  // Besides its relative error, a split value is off by up to 2^-39 of the unit. So these say
+  // whether a value keeps under 19 bits, and whether under 13 or none.
+  [[nodiscard]] XPUFUSE_DEVICE bool loses_bits(const Magnitudes& values) const {
+    return reaches_below(values, 20);
+  }
+  [[nodiscard]] XPUFUSE_DEVICE bool loses_most(const Magnitudes& values) const {
+    return reaches_below(values, 26);
+  }
+  // Under 2^-100, a value's scaled products could be subnormal, which loses bits too.
+  [[nodiscard]] XPUFUSE_DEVICE bool reaches_below(const Magnitudes& values, int binades) const {
+    return static_cast<int>(values.smallest >> 23U) < max(static_cast<int>(exponent) - binades, 27);
+  }
+
   [[nodiscard]] XPUFUSE_DEVICE float scale() const {
     return __uint_as_float((2 * 127 + 14 - exponent) << 23U);
   }
@@ -55,35 +70,24 @@ struct BlockScale {
 };
 inline constexpr float kUnitCorrection = 0x1p-28F;
 
-// A unit, or a sum of units, whose two lowest bits say what splitting did to the smallest values.
-// Besides its relative error, a split value is off by up to 2^-39 of its unit. Zeros alone have the
-// unit 0. Values that are not finite, or so large that a scaled sum could overflow, have NaN.
+// A unit, whose two lowest bits say what splitting did to the smallest values. Zeros alone have the
+// unit 0. Huge ones have NaN.
 struct Range {
-  static constexpr std::uint32_t kLosesBits = 1;  // A value keeps under 19 bits.
-  static constexpr std::uint32_t kLosesMost = 2;  // A value keeps under 13 bits, or none.
-  static constexpr std::uint32_t kLosses = kLosesBits | kLosesMost;
+  static constexpr std::uint32_t kLosesBits = 1;
+  static constexpr std::uint32_t kLosesMost = 2;
   std::uint32_t bits = 0;
 
   static XPUFUSE_DEVICE Range of(const Magnitudes& values, BlockScale scale) {
     constexpr std::uint32_t kUnknown = 0x7FFFFFFF;
-    // Below it, a value's scaled products could be subnormal.
-    constexpr float kSmallest = 0x1p-100F;
-    const float unit = scale.unit();
-    const auto reaches = [&](float share) {
-      return values.smallest < __float_as_uint(fmaxf(share * unit, kSmallest));
-    };
-    const std::uint32_t losses =
-        (reaches(0x1p-20F) ? kLosesBits : 0) | (reaches(0x1p-26F) ? kLosesMost : 0);
-    if (unit > 0x1p90F) return {kUnknown};
-    return {values.largest == 0 ? 0 : __float_as_uint(unit) | losses};
+    if (scale.is_huge()) return {kUnknown};
+    if (values.largest == 0) return {};
+    return {__float_as_uint(scale.unit()) | (scale.loses_bits(values) ? kLosesBits : 0) |
+            (scale.loses_most(values) ? kLosesMost : 0)};
   }
 
-  [[nodiscard]] XPUFUSE_DEVICE float units() const { return __uint_as_float(bits); }
-  [[nodiscard]] XPUFUSE_DEVICE std::uint32_t losses() const { return bits & kLosses; }
-
-  XPUFUSE_DEVICE void add(Range other) {
-    bits = (__float_as_uint(units() + other.units()) & ~kLosses) | losses() | other.losses();
-  }
+  [[nodiscard]] XPUFUSE_DEVICE float unit() const { return __uint_as_float(bits); }
+  [[nodiscard]] XPUFUSE_DEVICE bool loses_bits() const { return (bits & kLosesBits) != 0; }
+  [[nodiscard]] XPUFUSE_DEVICE bool loses_most() const { return (bits & kLosesMost) != 0; }
 };
 
 }  // namespace xpufuse::cuda

@@ -18,6 +18,18 @@ XPUFUSE_DEVICE SharedAddress aligned_shared_memory() {
   return __shfl_sync(~0U, (start + kSwizzlePeriod - 1) / kSwizzlePeriod * kSwizzlePeriod, 0);
 }
 
+// Waits at a numbered barrier for a warpgroup's threads, and says whether any of them voted for.
+XPUFUSE_DEVICE bool any_in_warpgroup(int barrier, bool vote) {
+  int any = 0;  // NOLINT(misc-const-correctness): the statement writes it.
+  asm volatile(
+      "{ .reg .pred vote, any; setp.ne.b32 vote, %3, 0; bar.red.or.pred any, %1, %2, vote;"
+      "selp.b32 %0, 1, 0, any; }"
+      : "=r"(any)
+      : "r"(barrier), "n"(kWarpgroup), "r"(static_cast<int>(vote))
+      : "memory");
+  return any != 0;
+}
+
 // The kernel finds `kBytes` at aligned_shared_memory(), and loops over the job's tasks.
 template <auto kKernel, int kBytes, class Job>
 void launch_persistent(const Stream& stream, const Job& job) {
