@@ -60,8 +60,10 @@ struct Boxes {
   [[nodiscard]] XPUFUSE_DEVICE float at(int line, int index) const {
     const auto [corner, tap] = position(line, index / kChunk);
     const int channel = corner.x + index % kChunk;
-    if (corner.w >= samples || channel >= channels) return 0;
-    return pixels.at(corner.w, corner.z + tap.y, corner.y + tap.x, channel);
+    const int row = corner.z + tap.y;
+    const int column = corner.y + tap.x;
+    return load_if(pixels.address(corner.w, row, column, channel),
+                   corner.w < samples && channel < channels && pixels.holds(row, column));
   }
 };
 

@@ -70,11 +70,15 @@ struct Image {
     return row >= 0 && row < height && column >= 0 && column < width;
   }
 
+  [[nodiscard]] XPUFUSE_DEVICE const float* address(int sample, int row, int column,
+                                                    int channel) const {
+    return data + sample * sample_stride + channel * channel_stride + row * row_stride +
+           column * column_stride;
+  }
+
   // Zero beyond its edges.
   [[nodiscard]] XPUFUSE_DEVICE float at(int sample, int row, int column, int channel) const {
-    if (!holds(row, column)) return 0;
-    return __ldg(data + sample * sample_stride + channel * channel_stride + row * row_stride +
-                 column * column_stride);
+    return holds(row, column) ? __ldg(address(sample, row, column, channel)) : 0;
   }
 };
 

@@ -53,17 +53,16 @@ struct RawBlock {
 // A raw line keeps its scale from block to block, until a value outgrows it. Its sums carry that
 // scale too, which spares a multiplication for each of them in every block.
 struct RawScales {
-  // What this thread has seen, as one of the four that hold a line. `losses` counts the blocks that
-  // lost bits, and has the bit kLostMost. Registers are too scarce to keep the two apart.
-  static constexpr std::uint32_t kLostMost = 1U << 31U;
-  std::array<int, 2> largest{};
-  std::array<std::uint32_t, 2> losses{};
   std::array<BlockScale, 2> lines;
+  // What this thread has seen, as one of the four that hold a line.
+  std::array<int, 2> lossy_blocks{};
+  std::array<Support, 2> supports;
 
-  // By the whole warp.
+  // By the whole warp, for the block with this index among the task's.
   template <std::size_t kSums>
-  XPUFUSE_DEVICE void admit(const RawBlock& raw, std::array<float, kSums>& sums, bool is_first) {
-    std::array<Magnitudes, 2> block{Magnitudes{largest[0]}, Magnitudes{largest[1]}};
+  XPUFUSE_DEVICE void admit(const RawBlock& raw, int index, int blocks,
+                            std::array<float, kSums>& sums) {
+    std::array<Magnitudes, 2> block;
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
 #pragma unroll
@@ -72,13 +71,13 @@ struct RawScales {
     }
     if (!__all_sync(~0U, lines[0].holds(block[0]) && lines[1].holds(block[1]))) {
       const std::array factors{widen(lines[0], block[0]), widen(lines[1], block[1])};
-      if (!is_first) multiply_lines(sums, factors);
+      if (index > 0) multiply_lines(sums, factors);
     }
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
-      largest[line] = block[line].largest;
-      if (lines[line].loses_bits(block[line])) ++losses[line];
-      if (lines[line].loses_most(block[line])) losses[line] |= kLostMost;
+      if (lines[line].loses_bits(block[line])) ++lossy_blocks[line];
+      supports[line].add(Support::stretch_of(index, blocks), block[line].largest != 0,
+                         lines[line].loses_most(block[line]));
     }
   }
 
@@ -106,10 +105,12 @@ struct RawScales {
 // The units of the split operand's rows whose sums this thread holds.
 template <int kColumns>
 XPUFUSE_DEVICE std::array<float4, kColumns / 16> load_units(const float* units, Place place) {
+  const float* own = units + 4 * place.pair;
+  asm("" : "+l"(own));  // Or the compiler would work out each group's address apart.
   std::array<float4, kColumns / 16> columns;
 #pragma unroll
   for (int group = 0; group < kColumns / 16; ++group) {
-    columns[group] = load_now(units + 16 * group + 4 * place.pair);
+    columns[group] = load_now(own + 16 * group);
   }
   return columns;
 }
@@ -134,6 +135,15 @@ struct SplitBlock {
       pin(high[step]);
       pin(low[step]);
     }
+  }
+
+  // A barrier's number includes this, or the assembler would move half of the splitting past the
+  // barrier, where the tensor cores wait for it.
+  [[nodiscard]] XPUFUSE_DEVICE int zero_once_made() const {
+    std::uint32_t all = 0;
+#pragma unroll
+    for (const Fragment& parts : low) all |= (parts[0] | parts[1]) | (parts[2] | parts[3]);
+    return static_cast<int>(all & blockIdx.y);
   }
 
   // Tensor cores round toward zero at every step, so the small terms go first.

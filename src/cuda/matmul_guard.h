@@ -9,59 +9,57 @@ namespace xpufuse::cuda {
 // A bit for each of a thread's sums.
 using SumSet = std::uint64_t;
 
+// A warp keeps what it knows of each split row once, four to a thread, in the order of their units.
+// This gives the value of the thread that keeps a sum's row.
+template <class T>
+XPUFUSE_DEVICE T from_keeper(T value, int sum) {
+  return __shfl_sync(~0U, value, sum / 8 * 4 + static_cast<int>(threadIdx.x % 4));
+}
+
 // The units of a split row's blocks so far.
 struct RowUnits {
   float largest = 0, total = 0;
-  Range lossy{};  // The total over the blocks that lost bits, and whether one lost most.
+  float lossy = 0;  // The total over the blocks that lost bits.
 
   XPUFUSE_DEVICE void add(Range block) {
     largest = fmaxf(largest, block.unit());
     total += block.unit();
-    const std::uint32_t sum = __float_as_uint(lossy.unit() + block.unit()) & ~Range::kLosesMost;
-    if (block.loses_bits()) lossy.bits = sum | ((lossy.bits | block.bits) & Range::kLosesMost);
+    if (block.loses_bits()) lossy += block.unit();
   }
 
   XPUFUSE_DEVICE void keep_worse(const RowUnits& other) {
     largest = fmaxf(largest, other.largest);
     total = fmaxf(total, other.total);
-    lossy.bits = max(lossy.bits, __float_as_uint(fabsf(other.lossy.unit())));
+    lossy = __uint_as_float(max(__float_as_uint(lossy), __float_as_uint(fabsf(other.lossy))));
   }
 
-  // A warp keeps each split row's once, in the order of their units. This asks the keeper of a
-  // sum's.
   [[nodiscard]] XPUFUSE_DEVICE RowUnits of_sum(int sum) const {
-    const int keeper = sum / 8 * 4 + static_cast<int>(threadIdx.x % 4);
-    return {__shfl_sync(~0U, largest, keeper),
-            __shfl_sync(~0U, total, keeper),
-            {__shfl_sync(~0U, lossy.bits, keeper)}};
+    return {from_keeper(largest, sum), from_keeper(total, sum), from_keeper(lossy, sum)};
   }
 };
 
 // What splitting did to a raw line.
 struct LineLosses {
-  float share;  // Of the line's unit. Its sums carry that, so only 0 and NaN are left of it.
+  Support support;
   float lossy_quarters;  // Of blocks.
-  bool loses_most;
+  float share;           // Of the line's unit, which its sums carry.
 
   static XPUFUSE_DEVICE LineLosses of(const RawScales& scales, int line) {
-    Magnitudes seen{scales.largest[line]};
-    seen.share_largest<4>();
-    std::uint32_t quarters = scales.losses[line] & ~RawScales::kLostMost;
-    std::uint32_t losses = scales.losses[line];
+    Support support = scales.supports[line];
+    int quarters = scales.lossy_blocks[line];
 #pragma unroll
     for (int mask = 1; mask < 4; mask *= 2) {
+      support.bits |= __shfl_xor_sync(~0U, support.bits, mask);
       quarters += __shfl_xor_sync(~0U, quarters, mask);
-      losses |= __shfl_xor_sync(~0U, losses, mask);
     }
-    const Range range = Range::of(seen, scales.lines[line]);
-    return {range.unit() > 0 ? 0x1p-19F : range.unit(), static_cast<float>(quarters),
-            range.loses_most() || (losses & RawScales::kLostMost) != 0};
+    const float share = support.bits == 0 ? 0 : 0x1p-19F;
+    if (scales.lines[line].is_huge()) return {{~0U}, 0, NAN};
+    return {support, static_cast<float>(quarters), share};
   }
 
-  // The least that a sum must be, in the line's unit, for each loss to be under 2^-19 of it.
+  // The least that a sum must be for each loss to be under 2^-19 of it.
   [[nodiscard]] XPUFUSE_DEVICE float least_safe(const RowUnits& row) const {
-    const float by_line = fminf(lossy_quarters * row.largest, 4 * row.total);
-    return share * (by_line + 2 * row.lossy.unit());
+    return share * (fminf(lossy_quarters * row.largest, 4 * row.total) + 2 * row.lossy);
   }
 };
 
@@ -70,27 +68,33 @@ template <int kColumns>
 struct RangeGuard {
   using Sums = std::array<float, kColumns / 2>;
 
-  std::array<RowUnits, 4> rows;
+  const SplitMatrix& split;
+  int first_row;
+  std::array<RowUnits, 4> rows{};
 
-  static XPUFUSE_DEVICE float4 load(const Range* ranges) {
-    return load_now(reinterpret_cast<const float*>(ranges) + threadIdx.x % 32 * 4 % kColumns);
+  [[nodiscard]] XPUFUSE_DEVICE std::array<Range, 4> load(int block) const {
+    const Range* ranges = split.ranges + split.line(block, first_row);
+    const auto [a, b, c, d] =
+        load_now(reinterpret_cast<const float*>(ranges) + threadIdx.x % 32 * 4 % kColumns);
+    return {
+        {{__float_as_uint(a)}, {__float_as_uint(b)}, {__float_as_uint(c)}, {__float_as_uint(d)}}};
   }
 
-  XPUFUSE_DEVICE void add(float4 ranges) {
+  XPUFUSE_DEVICE void add(const std::array<Range, 4>& ranges) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) rows[i].add({__float_as_uint(spread(ranges)[i])});
+    for (int i = 0; i < 4; ++i) rows[i].add(ranges[i]);
   }
 
   // The quick tests. Most warps have lost no bits. The others judge each eight of a thread's sums
   // by the worst of their rows.
   [[nodiscard]] XPUFUSE_DEVICE bool may_doubt(const RawScales& scales, const Sums& sums) const {
     const auto is_whole = [&](int line) {
-      return scales.losses[line] == 0 && !scales.lines[line].is_huge();
+      return scales.lossy_blocks[line] == 0 && !scales.lines[line].is_huge();
     };
     RowUnits worst;
 #pragma unroll
     for (const RowUnits& row : rows) worst.keep_worse(row);
-    if (__all_sync(~0U, worst.lossy.bits == 0 && is_whole(0) && is_whole(1))) return false;
+    if (__all_sync(~0U, worst.lossy == 0 && is_whole(0) && is_whole(1))) return false;
 
     const std::array lines{LineLosses::of(scales, 0), LineLosses::of(scales, 1)};
     bool are_safe = true;
@@ -108,28 +112,45 @@ struct RangeGuard {
     return !__all_sync(~0U, are_safe);
   }
 
+  [[nodiscard]] XPUFUSE_DEVICE std::array<Support, 4> supports(int first_block, int blocks) const {
+    std::array<Support, 4> found;
+#pragma unroll 4
+    for (int index = 0; index < blocks; ++index) {
+      const auto ranges = load(first_block + index);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        found[i].add(Support::stretch_of(index, blocks), ranges[i].bits != 0,
+                     ranges[i].loses_most());
+      }
+    }
+    return found;
+  }
+
   // A sum can be small because its terms cancel, which would raise false alarms. So its last block
-  // is a second witness of their size. Only the first `split_rows` from the thread's own exist.
+  // is a second witness of their size.
   [[nodiscard]] XPUFUSE_DEVICE SumSet doubtful(const RawScales& scales, const Sums& sums,
-                                               const Sums& last_products,
-                                               const std::array<float4, kColumns / 16>& last_units,
-                                               int split_rows) const {
+                                               const Sums& last_products, Place place,
+                                               int first_block, int end_block) const {
+    const auto last_units =
+        load_units<kColumns>(split.units + split.line(end_block - 1, first_row), place);
+    const auto row_supports = supports(first_block, end_block - first_block);
     const std::array lines{LineLosses::of(scales, 0), LineLosses::of(scales, 1)};
+    const int rows_left = split.rows - first_row - 2 * place.pair;
     SumSet found = 0;
 #pragma unroll
     for (int first = 0; first < kColumns / 2; ++first) {
       if (line_of(first) != 0) continue;
       const RowUnits row = rows[quarter_of(first)].of_sum(first);
+      const Support support{from_keeper(row_supports[quarter_of(first)].bits, first)};
       const float last_unit = spread(last_units[first / 8])[quarter_of(first)];
 #pragma unroll
       for (int line = 0; line < 2; ++line) {
         const int each = first + 2 * line;
         const float witness = fmaxf(fabsf(sums[each]), fabsf(last_products[each] * last_unit));
         // Sparse operands give many true zeros, which a loss of a few bits cannot feign.
-        const bool is_true_zero =
-            witness == 0 && !lines[line].loses_most && !row.lossy.loses_most();
+        const bool is_true_zero = sums[each] == 0 && !support.may_hide_product(lines[line].support);
         const bool is_safe = is_true_zero || witness >= lines[line].least_safe(row);
-        if (!is_safe && split_row_of(each) < split_rows) found |= SumSet{1} << each;
+        if (!is_safe && split_row_of(each) < rows_left) found |= SumSet{1} << each;
       }
     }
     return found;

@@ -34,24 +34,25 @@ XPUFUSE_DEVICE void consume(const Job& matmul, Ring<kColumns> ring, int half) {
     std::array<float, kColumns / 2> sums{};
     std::array<float, kColumns / 2> products{};
     RawScales scales;
-    RangeGuard<kColumns> guard;
+    RangeGuard<kColumns> guard{matmul.split, task.split_tile * kColumns};
     for (int block = task.first_block; block < task.end_block; ++block) {
       // From global memory, and so a whole block before they are needed.
       const Index first_unit = matmul.split.line(block, task.split_tile * kColumns);
       const auto units = load_units<kColumns>(matmul.split.units + first_unit, place);
-      const auto ranges = RangeGuard<kColumns>::load(matmul.split.ranges + first_unit);
+      const auto ranges = guard.load(block);
       ring.filled().wait(ring.parity);
       RawBlock raw;
       raw.load<kSumsLines>(ring.box(2 * half), place);
-      scales.admit(raw, sums, block == task.first_block);
+      scales.admit(raw, block - task.first_block, task.end_block - task.first_block, sums);
       const SplitBlock parts(raw, scales);
 
-      await_turn(half);
+      await_turn(half + parts.zero_once_made());
       parts.start_products(products, ring.split());
       pass_turn(half);
       guard.add(ranges);
       await_products();
       pin(products);
+      // The last stage is the scratch memory for sums that are made again.
       if (block + 1 < task.end_block) {
         ring.release();
         ring.advance();
@@ -63,10 +64,7 @@ XPUFUSE_DEVICE void consume(const Job& matmul, Ring<kColumns> ring, int half) {
     const int split_row = task.split_tile * kColumns + 2 * place.pair;
     SumSet doubtful = 0;
     if (guard.may_doubt(scales, sums)) [[unlikely]] {
-      const Index last_unit = matmul.split.line(task.end_block - 1, task.split_tile * kColumns);
-      doubtful = guard.doubtful(scales, sums, products,
-                                load_units<kColumns>(matmul.split.units + last_unit, place),
-                                matmul.split.rows - split_row);
+      doubtful = guard.doubtful(scales, sums, products, place, task.first_block, task.end_block);
     }
     scales.undo(sums);
     PlainSums<kSumsLines, kColumns>{matmul, task, half, place, ring.box(2 * half)}.redo(doubtful,

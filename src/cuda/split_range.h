@@ -90,4 +90,23 @@ struct Range {
   [[nodiscard]] XPUFUSE_DEVICE bool loses_most() const { return (bits & kLosesMost) != 0; }
 };
 
+// Where along a sum an operand is not zero, and where it lost most: a bit for each of 16 stretches.
+struct Support {
+  std::uint32_t bits = 0;
+
+  static XPUFUSE_DEVICE int stretch_of(int block, int blocks) {
+    return block >> max(28 - __clz(blocks - 1), 0);
+  }
+
+  XPUFUSE_DEVICE void add(int stretch, bool is_nonzero, bool loses_most) {
+    if (is_nonzero) bits |= 1U << stretch;
+    if (loses_most) bits |= 0x10000U << stretch;
+  }
+
+  // Whether a lost value of either could have met a value of the other.
+  [[nodiscard]] XPUFUSE_DEVICE bool may_hide_product(Support other) const {
+    return (bits & __funnelshift_l(other.bits, other.bits, 16)) != 0;
+  }
+};
+
 }  // namespace xpufuse::cuda

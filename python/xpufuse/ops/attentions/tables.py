@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from xpufuse.backends import device_graphs
 from xpufuse.errors import ArgumentError
 from xpufuse.ops.arguments import describe
 from xpufuse.ops.attentions.arguments import AttentionArgs
@@ -53,8 +54,8 @@ def check_slots(operator: str, slots: Tensor, cache: Tensor) -> None:
 
 
 def is_capturing(tensor: Tensor) -> bool:
-    """While a CUDA graph is captured nothing may wait. The kernels stay in bounds regardless."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    """While a device graph is captured nothing may wait. The kernels stay in bounds regardless."""
+    return not tensor.is_cpu and device_graphs.is_capturing()
 
 
 def _check_starts(operator: str, name: str, table: Tensor, tokens: int) -> None:

@@ -175,11 +175,13 @@ def huge_padding_changes_nothing(target: Target, queries: int, added: bool) -> N
 
 @section.check()
 def transposed_views_are_not_copied(target: Target) -> None:
+    # With shared heads, PyTorch's output on a GPU would be contiguous, and so would ours.
+    problem = dense((2, 6, 19, 16), keys=23, is_causal=True)
     tensors = {
         n: t.transpose(1, 2).contiguous().transpose(1, 2)
-        for n, t in SMALL.sample(target.device).items()
+        for n, t in problem.sample(target.device).items()
     }
-    for name, result in verify(target, SMALL, tensors).items():
+    for name, result in verify(target, problem, tensors).items():
         require(result.transpose(1, 2).is_contiguous(), f"{name} has strides {result.stride()}")
 
 

@@ -181,6 +181,8 @@ def output_changed_in_place(target: Target, problem: Problem, activation: str | 
 
 @section.check(OPERATORS, named("x", "weight"))
 def input_changed_before_backward(target: Target, problem: Problem, name: str) -> None:
+    if problem.operator == "group_norm":  # On a GPU, PyTorch keeps a copy of any other layout.
+        problem = problem.but(channels_last=())
     tensors = problem.sample(target.device)
     with expecting(target, problem, (FORWARD,)):
         out = problem.fused(as_leaves(tensors))

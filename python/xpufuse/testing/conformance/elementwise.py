@@ -42,7 +42,7 @@ def verify_elements(target: Target, problem: Problem, tensors: Tensors) -> Tenso
 
 
 def _changed(target: Target, problem: Problem, change: Change) -> Tensors:
-    tensors = problem.sample("cpu")
+    tensors = {name: tensor.cpu() for name, tensor in problem.sample(target.device).items()}
     change(tensors)
     return {name: tensor.to(target.device) for name, tensor in tensors.items()}
 
