@@ -131,8 +131,11 @@ struct RangeGuard {
   [[nodiscard]] XPUFUSE_DEVICE SumSet doubtful(const RawScales& scales, const Sums& sums,
                                                const Sums& last_products, Place place,
                                                int first_block, int end_block) const {
-    const auto last_units =
-        load_units<kColumns>(split.units + split.line(end_block - 1, first_row), place);
+    Sums last{};
+    add_products(last_products,
+                 load_units<kColumns>(split.units + split.line(end_block - 1, first_row), place),
+                 last);
+    pin(last);  // Frees the units' registers.
     const auto row_supports = supports(first_block, end_block - first_block);
     const std::array lines{LineLosses::of(scales, 0), LineLosses::of(scales, 1)};
     const int rows_left = split.rows - first_row - 2 * place.pair;
@@ -142,11 +145,10 @@ struct RangeGuard {
       if (line_of(first) != 0) continue;
       const RowUnits row = rows[quarter_of(first)].of_sum(first);
       const Support support{from_keeper(row_supports[quarter_of(first)].bits, first)};
-      const float last_unit = spread(last_units[first / 8])[quarter_of(first)];
 #pragma unroll
       for (int line = 0; line < 2; ++line) {
         const int each = first + 2 * line;
-        const float witness = fmaxf(fabsf(sums[each]), fabsf(last_products[each] * last_unit));
+        const float witness = fmaxf(fabsf(sums[each]), fabsf(last[each]));
         // Sparse operands give many true zeros, which a loss of a few bits cannot feign.
         const bool is_true_zero = sums[each] == 0 && !support.may_hide_product(lines[line].support);
         const bool is_safe = is_true_zero || witness >= lines[line].least_safe(row);

@@ -60,8 +60,6 @@ XPUFUSE_DEVICE void consume(const Job& matmul, Ring<kColumns> ring, int half) {
       add_products(products, units, sums);
     }
 
-    const int raw_line = task.raw_tile * kTileRows + half * kBlock + place.row;
-    const int split_row = task.split_tile * kColumns + 2 * place.pair;
     SumSet doubtful = 0;
     if (guard.may_doubt(scales, sums)) [[unlikely]] {
       doubtful = guard.doubtful(scales, sums, products, place, task.first_block, task.end_block);
@@ -71,7 +69,9 @@ XPUFUSE_DEVICE void consume(const Job& matmul, Ring<kColumns> ring, int half) {
                                                                                         sums);
     ring.release();
     ring.advance();
-    matmul.template finish<kOrder != Order::raw_by_split>(task.slice, raw_line, split_row, sums);
+    matmul.template finish<kOrder != Order::raw_by_split>(
+        task.slice, task.raw_tile * kTileRows + half * kBlock + place.row,
+        task.split_tile * kColumns + 2 * place.pair, sums);
   }
   if (half == 0) await_turn(half);
 }
