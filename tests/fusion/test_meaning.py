@@ -304,6 +304,23 @@ def test_a_batch_norm_in_fp16_neither_underflows_nor_overflows(make, size, gain,
         on_each_route(model, lambda: require_accurate("output", model(x), stock, exact))
 
 
+@pytest.mark.parametrize("size", [1000.0, torch.finfo(torch.float32).min])
+def test_autocast_does_not_round_the_mask_of_written_out_attention(size):
+    def use(model):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return model(*values(3, 2, 2, 8, 16), size + values(8, 8).detach())
+
+    model = Net(lambda m, q, k, v, mask: (q @ k.transpose(2, 3) / 4 + mask).softmax(-1) @ v)
+    assert_like_stock(model, use, atol=0.03, rtol=0.03)
+
+
+def test_written_out_attention_may_widen_only_its_scores():
+    def function(m, q, k, v):
+        return (q.float() @ k.float().transpose(2, 3)).softmax(-1).to(v.dtype) @ v
+
+    assert_like_stock(Net(function), lambda model: model(*values(3, 2, 2, 8, 16).half()))
+
+
 def test_an_adapter_in_fp16_is_scaled_last():
     layers = {"down": nn.Linear(16, 2, bias=False), "up": nn.Linear(2, 16, bias=False)}
     nn.init.ones_(layers["down"].weight)

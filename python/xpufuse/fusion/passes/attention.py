@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -18,6 +19,7 @@ from xpufuse.fusion.matching import (
     unwidened,
 )
 from xpufuse.fusion.nodes import arguments, dropout_arguments, example, same_sizes
+from xpufuse.ops.arguments import autocast, autocast_dtype
 from xpufuse.switches import switches
 
 _NAME = "scaled_dot_product_attention"
@@ -41,7 +43,10 @@ def fuse_attention(graph: Graph) -> None:
 
 def written_out_attention(*tensors: Any, **options: Any) -> Tensor:
     """Where our kernels decline, this has a second derivative, as the model's formula had."""
-    with sdpa_kernel(SDPBackend.MATH):
+    # Autocast rounds the formula's factors, but not its mask.
+    if dtype := autocast_dtype(tensors[0]):
+        tensors = tuple(autocast(each, dtype) for each in tensors)
+    with sdpa_kernel(SDPBackend.MATH), torch.autocast(tensors[0].device.type, enabled=False):
         return functional.scaled_dot_product_attention(*tensors, **options)
 
 
@@ -109,9 +114,10 @@ def _written_out(node: Node) -> tuple[Node, Node, Node, dict[str, Any]] | None:
     if not all(map(is_float, (query, key, value))):
         return None
     shapes = [example(each).shape[:-2] for each in (query, key, value, node)]
-    dtypes = {example(each).dtype for each in (query, key, value)}
-    mask = example(options.get("attn_mask"))
-    fits = mask is None or ((mask.dtype.itemsize == 4 or {mask.dtype} == dtypes) and mask.dim() > 1)
+    dtype, mask = example(node).dtype, example(options.get("attn_mask"))
+    fits = example(unwidened(scores)).dtype == dtype and (
+        mask is None or (mask.dtype in (torch.float32, dtype) and mask.dim() > 1)
+    )
     are_alike = all(same_sizes(each, shapes[0]) for each in shapes) and len(shapes[0]) > 0
     return (query, key, value, options) if fits and are_alike else None
 
