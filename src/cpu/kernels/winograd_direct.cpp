@@ -29,7 +29,8 @@ void add_tap(const Convolution& conv, std::span<const Pixel> pixels, Index tap,
     const Index y = pixel.y + tap / kFilterSide - conv.padding[0];
     const Index x = pixel.x + tap % kFilterSide - conv.padding[1];
     if (y >= 0 && y < height && x >= 0 && x < width) {
-      sources[rows] = Elements(conv.x) + ((pixel.sample * height + y) * width + x) * channels;
+      sources[rows] = Elements(conv.x.data, conv.x.dtype) +
+                      ((pixel.sample * height + y) * width + x) * channels;
       totals[rows++] = sums;
     }
     sums += kTileColumns;

@@ -10,7 +10,7 @@ template <class Floor>
 XPUFUSE_INLINE void transform_vector(const float* from, Index row_stride, Index pixel_stride,
                                      Index read_ahead, PointWalker<float> points, Index write_ahead,
                                      Reach reach) {
-  using Transform = typename Floor::Transform;
+  using Transform = Floor::Transform;
   const float* line = nullptr;
   Floor magnitudes;
   const auto write = [&](Vec value) XPUFUSE_INLINE_LAMBDA {

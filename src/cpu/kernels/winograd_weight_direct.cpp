@@ -192,8 +192,9 @@ class Task {
 
   // The first tap of one of the task's filters and channels.
   [[nodiscard]] Elements gradient_at(Index filter, Index channel) const {
-    return Elements(job_.grad_weight) + ((first_filter_ + filter) * kTaps * job_.x.shape[1] +
-                                         (first_channel_ + channel) * (channels_last_ ? 1 : kTaps));
+    return Elements(job_.grad_weight.data, job_.grad_weight.dtype) +
+           ((first_filter_ + filter) * kTaps * job_.x.shape[1] +
+            (first_channel_ + channel) * (channels_last_ ? 1 : kTaps));
   }
 
   [[nodiscard]] Index filters_in(Index vector) const {
@@ -231,7 +232,7 @@ class Task {
       const auto [sample, y] = std::div(patch.first_line + line, height + kMargin);
       if (y >= height) continue;
       const Index start = ((sample * height + y) * width + patch.first_column) * channels;
-      const Elements pixels = Elements(job_.x) + (start + first_channel_);
+      const Elements pixels = Elements(job_.x.data, job_.x.dtype) + (start + first_channel_);
       ChannelSet present = 0;
       for (Index at = 0; at < channels_; at += kLanes) {
         if ((wanted >> at & ((1U << kLanes) - 1)) == 0) continue;
@@ -255,7 +256,8 @@ class Task {
   // The given lines, with zeros for what lies outside.
   [[gnu::noinline]] void copy_grads(const Patch& patch, Index vector, std::uint64_t lines) {
     const auto [samples, filters, height, width, unused] = job_.grad_out.shape;
-    const Elements grads = Elements(job_.grad_out) + (first_filter_ + vector * kLanes);
+    const Elements grads =
+        Elements(job_.grad_out.data, job_.grad_out.dtype) + (first_filter_ + vector * kLanes);
     const Index left = patch.first_column + job_.padding[1] - kMargin;
     const Index first = std::clamp<Index>(-left, 0, patch.stride());
     const Index last = std::clamp<Index>(width - left, first, patch.stride());
@@ -293,36 +295,42 @@ class Task {
     return lanes_exceeding(cast_bits<Vec>(largest), Vec{});
   }
 
-  // Transposes the cells that are still active into the filters' runs of memory.
+  // A filter's part of the task is one run of memory, or channels-last one for each tap.
+  [[nodiscard]] Index channel_at(Index at) const { return channels_last_ ? at : at / kTaps; }
+
+  // Transposes the active cells among a vector's worth of a run, of which `count` elements are
+  // left.
+  XPUFUSE_INLINE void write_square(Index vector, Index run, Index at, Index count) const {
+    Square square;
+    std::array<std::int32_t, kLanes> replaced;
+#pragma GCC unroll 16
+    for (Index i = 0; i < kLanes; ++i) {
+      const Index channel = channel_at(at + i);
+      const Index tap = channels_last_ ? run : (at + i) % kTaps;
+      replaced[i] = static_cast<std::int32_t>(active_[vector] >> channel & 1);
+      square[i] = replaced[i] != 0 ? memory_.sums[vector][channel][tap] : Vec{};
+    }
+    transpose(square);
+    const Index channels = job_.x.shape[1];
+    const Index filters = filters_in(vector);
+    const Elements first = gradient_at(vector * kLanes, 0) + (run * channels + at);
+    const bool blends = job_.doubts != nullptr;
+    for (Index lane = 0; lane < filters; ++lane) {
+      const Elements to = first + lane * kTaps * channels;
+      Vec values = square[lane];
+      if (blends) values = cast_bits<Ints>(replaced) != 0 ? values : to.load(0, count);
+      to.store(0, values, count);
+    }
+  }
+
   [[gnu::noinline]] void write_cells(Index vector) const {
     const ChannelSet cells = active_[vector];
-    const Index channels = job_.x.shape[1];
     const Index runs = channels_last_ ? kTaps : 1;
     const Index length = channels_ * kTaps / runs;
-    const Index filters = filters_in(vector);
-    const Elements gradient = gradient_at(vector * kLanes, 0);
-    const auto channel_at = [this](Index at) { return channels_last_ ? at : at / kTaps; };
-    const bool blends = job_.doubts != nullptr;
     for (Index run = 0; run < runs && cells != 0; ++run) {
       for (Index at = 0; at < length; at += kLanes) {
-        const ChannelSet rest = cells >> channel_at(at);
-        if (channel_at(at) + std::countr_zero(rest) > channel_at(at + kLanes - 1)) continue;
-        Square square;
-        std::array<std::int32_t, kLanes> replaced;
-#pragma GCC unroll 16
-        for (Index i = 0; i < kLanes; ++i) {
-          const Index channel = channel_at(at + i);
-          const Index tap = channels_last_ ? run : (at + i) % kTaps;
-          replaced[i] = static_cast<std::int32_t>(cells >> channel & 1);
-          square[i] = replaced[i] != 0 ? memory_.sums[vector][channel][tap] : Vec{};
-        }
-        transpose(square);
-        for (Index lane = 0; lane < filters; ++lane) {
-          const Elements to = gradient + ((lane * kTaps + run) * channels + at);
-          Vec values = square[lane];
-          if (blends) values = cast_bits<Ints>(replaced) != 0 ? values : to.load(0, length - at);
-          to.store(0, values, length - at);
-        }
+        const Index next = channel_at(at) + std::countr_zero(cells >> channel_at(at));
+        if (next <= channel_at(at + kLanes - 1)) write_square(vector, run, at, length - at);
       }
     }
   }
@@ -347,7 +355,7 @@ bool is_sparse(const Tensor& x) {
   for (Index probe = 0; probe < kProbes; ++probe) {
     const std::uint32_t fraction = static_cast<std::uint32_t>(probe) * 0x9E3779B9U;
     const auto vector = static_cast<Index>(fraction * 0x1p-32 * static_cast<double>(vectors));
-    nonzero -= Elements(x).load(vector * kLanes) != 0;
+    nonzero -= Elements(x.data, x.dtype).load(vector * kLanes) != 0;
   }
   return sum_lanes(__builtin_convertvector(nonzero, Vec)) < kMostNonzero * kProbes * kLanes;
 }
