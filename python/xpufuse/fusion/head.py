@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from xpufuse.fusion.logits import Followed, is_recomputed
+from xpufuse.fusion.logits import Family, is_recomputed
 from xpufuse.fusion.pending import Pending
 
 
@@ -17,7 +17,7 @@ class Head:
 
     def __init__(self, module: nn.Module, keep_logits: bool) -> None:
         self.module, self.keep_logits = module, keep_logits
-        self.followed: list[Tensor] = []
+        self.family = Family()
         self.has_pending = False
 
     def watch(self, run_model: Callable[[], Any]) -> Any:
@@ -26,7 +26,7 @@ class Head:
             out = run_model()
         finally:
             current.head = outer
-            Followed.unmark(self.followed)
+            self.family.unmark()
         return _replace_pending(_value_unless_spent, out) if self.has_pending else out
 
     def logits(self, x: Tensor, run_layer: Callable[[], Tensor]) -> Tensor:
@@ -34,14 +34,14 @@ class Head:
         if module._forward_hooks or module._backward_hooks or is_recomputed():
             return run_layer()
         if self.keep_logits or not torch.is_grad_enabled():
-            Followed.mark(out := run_layer(), self.followed)
+            self.family.mark(out := run_layer())
             return out
         self.has_pending = True
         return Pending.linear(x, module.weight, module.bias)
 
     def settled(self, arguments: Any) -> Any:
         """As plain tensors, for a part of the model that comes after its head."""
-        Followed.unmark(self.followed)
+        self.family.unmark()
         return _replace_pending(Pending.value, arguments) if self.has_pending else arguments
 
 

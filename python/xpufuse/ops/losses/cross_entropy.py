@@ -163,6 +163,10 @@ class CrossEntropy(MultiOperator[CrossEntropyArgs]):
     def for_copies(self, args: CrossEntropyArgs, copied: CrossEntropyArgs) -> CrossEntropyArgs:
         return copied._replace(owns_x=copied.x is not args.x)
 
+    def give_logits_to(self, node: Any) -> None:
+        """Tells a call's autograd node that nothing else will have the x that it saved."""
+        node.options = (*node.options[:-2], True, False)  # owns_x and spends_x
+
     def eager_backward(
         self,
         choice: Choice,
