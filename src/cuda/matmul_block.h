@@ -69,15 +69,21 @@ struct RawScales {
       for (int i = 0; i < kBlock / 4; i += 2)
         block[line].add(raw.rows[line][i], raw.rows[line][i + 1]);
     }
-    if (!__all_sync(~0U, lines[0].holds(block[0]) && lines[1].holds(block[1]))) {
+    const int stretch = Support::stretch_of(index, blocks);
+    supports[0].add(stretch, block[0].largest != 0, false);
+    supports[1].add(stretch, block[1].largest != 0, false);
+    const bool are_held = lines[0].holds(block[0]) && lines[1].holds(block[1]);
+    const bool lose_bits = lines[0].loses_bits(block[0]) || lines[1].loses_bits(block[1]);
+    if (__all_sync(~0U, are_held && !lose_bits)) return;
+
+    if (!__all_sync(~0U, are_held)) {
       const std::array factors{widen(lines[0], block[0]), widen(lines[1], block[1])};
       if (index > 0) multiply_lines(sums, factors);
     }
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
       if (lines[line].loses_bits(block[line])) ++lossy_blocks[line];
-      supports[line].add(Support::stretch_of(index, blocks), block[line].largest != 0,
-                         lines[line].loses_most(block[line]));
+      supports[line].add(stretch, false, lines[line].loses_most(block[line]));
     }
   }
 

@@ -112,20 +112,6 @@ struct RangeGuard {
     return !__all_sync(~0U, are_safe);
   }
 
-  [[nodiscard]] XPUFUSE_DEVICE std::array<Support, 4> supports(int first_block, int blocks) const {
-    std::array<Support, 4> found;
-#pragma unroll 4
-    for (int index = 0; index < blocks; ++index) {
-      const auto ranges = load(first_block + index);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        found[i].add(Support::stretch_of(index, blocks), ranges[i].bits != 0,
-                     ranges[i].loses_most());
-      }
-    }
-    return found;
-  }
-
   // A sum can be small because its terms cancel, which would raise false alarms. So its last block
   // is a second witness of their size.
   [[nodiscard]] XPUFUSE_DEVICE SumSet doubtful(const RawScales& scales, const Sums& sums,
@@ -135,25 +121,44 @@ struct RangeGuard {
     add_products(last_products,
                  load_units<kColumns>(split.units + split.line(end_block - 1, first_row), place),
                  last);
-    pin(last);  // Frees the units' registers.
-    const auto row_supports = supports(first_block, end_block - first_block);
     const std::array lines{LineLosses::of(scales, 0), LineLosses::of(scales, 1)};
     const int rows_left = split.rows - first_row - 2 * place.pair;
     SumSet found = 0;
+    SumSet zeros = 0;
+    std::array<RowUnits, 2> own_rows;
 #pragma unroll
-    for (int first = 0; first < kColumns / 2; ++first) {
-      if (line_of(first) != 0) continue;
-      const RowUnits row = rows[quarter_of(first)].of_sum(first);
-      const Support support{from_keeper(row_supports[quarter_of(first)].bits, first)};
+    for (int each = 0; each < kColumns / 2; ++each) {
+      // The second line's sums have the first's rows.
+      if (line_of(each) == 0) own_rows[each % 2] = rows[quarter_of(each)].of_sum(each);
+      const RowUnits& row = own_rows[each % 2];
+      const float witness = fmaxf(fabsf(sums[each]), fabsf(last[each]));
+      const bool is_safe = witness >= lines[line_of(each)].least_safe(row);
+      if (!is_safe && split_row_of(each) < rows_left) found |= SumSet{1} << each;
+      if (sums[each] == 0) zeros |= SumSet{1} << each;
+    }
+    if (__all_sync(~0U, (found & zeros) == 0)) return found;
+    return found & (~zeros | with_lost_products(lines, first_block, end_block - first_block));
+  }
+
+  // Sparse operands give many true zeros, which a loss of a few bits cannot feign. In these sums,
+  // a value that lost most of its bits may have met one that is not zero.
+  [[nodiscard]] XPUFUSE_DEVICE SumSet with_lost_products(const std::array<LineLosses, 2>& lines,
+                                                         int first_block, int blocks) const {
+    std::array<Support, 4> supports;
+#pragma unroll 4
+    for (int index = 0; index < blocks; ++index) {
+      const auto ranges = load(first_block + index);
 #pragma unroll
-      for (int line = 0; line < 2; ++line) {
-        const int each = first + 2 * line;
-        const float witness = fmaxf(fabsf(sums[each]), fabsf(last[each]));
-        // Sparse operands give many true zeros, which a loss of a few bits cannot feign.
-        const bool is_true_zero = sums[each] == 0 && !support.may_hide_product(lines[line].support);
-        const bool is_safe = is_true_zero || witness >= lines[line].least_safe(row);
-        if (!is_safe && split_row_of(each) < rows_left) found |= SumSet{1} << each;
+      for (int i = 0; i < 4; ++i) {
+        supports[i].add(Support::stretch_of(index, blocks), ranges[i].bits != 0,
+                        ranges[i].loses_most());
       }
+    }
+    SumSet found = 0;
+#pragma unroll
+    for (int each = 0; each < kColumns / 2; ++each) {
+      const Support row{from_keeper(supports[quarter_of(each)].bits, each)};
+      if (row.may_hide_product(lines[line_of(each)].support)) found |= SumSet{1} << each;
     }
     return found;
   }

@@ -49,7 +49,6 @@ XPUFUSE_DEVICE void consume(const Job& matmul, Ring<kColumns> ring, int half) {
       await_turn(half + parts.zero_once_made());
       parts.start_products(products, ring.split());
       pass_turn(half);
-      guard.add(ranges);
       await_products();
       pin(products);
       // The last stage is the scratch memory for sums that are made again.
@@ -58,6 +57,7 @@ XPUFUSE_DEVICE void consume(const Job& matmul, Ring<kColumns> ring, int half) {
         ring.advance();
       }
       add_products(products, units, sums);
+      guard.add(ranges);
     }
 
     SumSet doubtful = 0;

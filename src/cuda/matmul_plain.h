@@ -22,12 +22,14 @@ struct PlainSums {
   static constexpr int kMostOneByOne = 12;
 
   XPUFUSE_DEVICE void redo(SumSet doubtful, Sums& sums) const {
-    if (any(__reduce_add_sync(~0U, __popcll(doubtful)) > kMostOneByOne)) [[unlikely]] {
+    if (!any(doubtful != 0)) [[likely]]
+      return;
+    if (any(__reduce_add_sync(~0U, __popcll(doubtful)) > kMostOneByOne)) {
       all(doubtful, sums);
       // Only one() knows of gaps.
       doubtful &= matmul.split.unsplit.has_gaps ? non_finite(sums) : 0;
     }
-    while (const unsigned lanes = __ballot_sync(~0U, doubtful != 0)) [[unlikely]] {
+    while (const unsigned lanes = __ballot_sync(~0U, doubtful != 0)) {
       const int owner = gpu::exponent_of(static_cast<int>(lanes));
       const int own = __ffsll(static_cast<long long>(doubtful)) - 1;
       const float sum = one(__shfl_sync(~0U, place.row + line_of(own), owner),
@@ -90,8 +92,7 @@ struct PlainSums {
     return gpu::WorkGroup(nullptr).sub_group_sum(sum);
   }
 
-  // In `scratch`, each of kTerms terms has its split rows in their units' order, and then its
-  // lines.
+  // In `scratch`, a term has its split rows, in their units' order, and then its lines.
   static constexpr int kTerms = 16;
   static constexpr int kPitch = kColumns + kBlock + 8;
   static_assert(kTerms * kPitch * sizeof(float) <= 2 * kBoxBytes);
