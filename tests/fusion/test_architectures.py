@@ -102,11 +102,7 @@ def test_timm(name):
 
 def language_model(name):
     kind = getattr(transformers, name)
-    config = kind.config_class(**TRANSFORMERS[name], **TOKENS)
-    # Attention's kernels draw other random numbers than PyTorch's.
-    rates = ("attn_pdrop", "attention_dropout", "attention_probs_dropout_prob", "dropout_rate")
-    config.update({rate: 0.0 for rate in rates if hasattr(config, rate)})
-    return kind(config)
+    return kind(kind.config_class(**TRANSFORMERS[name], **TOKENS))
 
 
 @traces_transformers

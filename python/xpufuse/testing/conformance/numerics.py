@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from xpufuse.switches import split_fp32
 from xpufuse.testing.conformance.cases import ACTIVATIONS, DTYPES, NORMS, PATHS, PRODUCTS
 from xpufuse.testing.conformance.check import Section, Target, named, require
 from xpufuse.testing.conformance.harness import evaluate, evaluate_exactly, run, verify
@@ -140,7 +139,5 @@ def _verify_scaled(
     up, down = (multiplied, 10), (divided, -10)
     verify(target, problem, scaled(up), slice_by_slice=uneven)
     verify(target, problem, scaled(down), slice_by_slice=uneven)
-    # Now values 1e20 apart count equally in one sum. That is past the stated range of the split
-    # product, and it is what its switch is for.
-    with split_fp32(False):
-        verify(target, problem, scaled(up, down), slice_by_slice=uneven)
+    # Now values 1e20 apart count equally in one sum.
+    verify(target, problem, scaled(up, down), slice_by_slice=uneven)
