@@ -119,3 +119,16 @@ def test_a_broken_kernel_falls_back_with_the_same_mask(cpu, broken):
         pytest.warns(xpufuse.FallbackWarning, match="pointwise"),
     ):
         torch.testing.assert_close(evaluate(problem.fused, tensors), expected)
+
+
+def test_a_chain_of_sums_takes_a_second_backward_pass(target):
+    def twice(function):
+        out = function()
+        return [torch.autograd.grad(out, (x, table), grad) for _ in range(2)]
+
+    x, buffer, grad = torch.randn(3, 8, 16)
+    x, table = x.requires_grad_(), torch.randn(16, requires_grad=True)
+    with xpufuse.record() as calls:
+        ours = twice(lambda: pointwise(x, [("add", table), ("sub", buffer), ("add", 1)]))
+    assert [call.implementation for call in calls] == ["fused"] * 3
+    torch.testing.assert_close(ours, twice(lambda: x + table - buffer + 1))

@@ -122,12 +122,15 @@ class Chained(Implemented[ChainArgs]):
         ctx.choice, ctx.chain, ctx.options = choice, chain, args.head[count:]
         ctx.set_materialize_grads(False)
         head = with_stand_ins(args.head[:count], producer.unread(args.head)) if producer else ()
-        ctx.save_for_backward(out if chain.saves_output else z, *operands, *head)
+        kept = out if chain.saves_output else z, *operands, *head
+        # Like PyTorch's sum, a chain that keeps nothing can run backward without retain_graph.
+        ctx.keeps_nothing = not head and all(each is None for each in kept)
+        ctx.save_for_backward(*kept)
         return out, z if producer else None
 
     def _replay(self, ctx: Any, grad: Tensor | None, grad_z: Tensor | None) -> Tensors:
         length, count, needs = len(ctx.chain.links), self.head_tensors, ctx.needs_input_grad[:-3]
-        saved, *tensors = ctx.saved_tensors
+        saved, *tensors = [None] * (1 + length) if ctx.keeps_nothing else ctx.saved_tensors
         producer = self.producer
         head = producer.arguments(*tensors[length:], *ctx.options) if producer else ()
         found: Gradients = [None] * len(needs)
