@@ -194,6 +194,15 @@ def test_writes_are_refused(write):
     assert weight.dequantize().equal(before)
 
 
+def test_the_weight_is_shared_and_not_its_storage():
+    weight = quantize(torch.randn(24, 64), "int4")
+    before = weight.dequantize()
+    with pytest.raises(ArgumentError, match=r"use weight\.share_memory_"):
+        weight.untyped_storage().share_memory_()
+    assert weight.share_memory_().is_shared()
+    assert weight.dequantize().equal(before)
+
+
 VIEWS = {
     "whole": lambda w: w,
     "data": lambda w: w.data,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -143,6 +143,12 @@ class QuantizedWeight(Quantized):
             each.share_memory_()
         return self
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """It has a size and no memory, so PyTorch would share it by reading a null pointer."""
+        storage = super().untyped_storage()
+        vars(storage)["share_memory_"] = _refuse_sharing
+        return storage
+
     def is_shared(self) -> bool:
         return all(each.is_shared() for each in self.stored_tensors())
 
@@ -177,6 +183,10 @@ class QuantizedWeight(Quantized):
 
     __torch_function__: Any = classmethod(weights_operators.call_function)
     __torch_dispatch__: Any = classmethod(weights_operators.call_operator)
+
+
+def _refuse_sharing() -> NoReturn:
+    raise ArgumentError("QuantizedWeight: its storage holds no values; use weight.share_memory_()")
 
 
 # It holds only tensors and plain values, and the kernels check their sizes on every call.
