@@ -31,10 +31,11 @@ def quantize_layers(model, kind, *names):
 
 def judge(model, plain, x):
     """Returns the optimized model's calls."""
-    theirs, exact = results(plain, [x]), results(copy.deepcopy(plain).double(), [x], torch.float64)
+    theirs = results(plain, [x], x.dtype)
+    exact = results(copy.deepcopy(plain).double(), [x], torch.float64)
 
     def check():
-        ours = results(model, [x])
+        ours = results(model, [x], x.dtype)
         assert ours.keys() == exact.keys()
         for name, result in ours.items():
             if exact[name] is not None:
@@ -67,6 +68,14 @@ def test_adapter_joins_the_epilogue(graphs, kind, after, pattern):
     sites = [node.meta["site"].pattern for node in graphs[0].graph.nodes if "site" in node.meta]
     assert [each for each in sites if "adapter" in each] == [pattern] * bool(pattern)
     assert ("quantized_linear" in kernels_of(calls)) == bool(kind)
+
+
+@pytest.mark.parametrize("kind", [None, "nf4"])
+def test_a_scaled_adapter_joins_in_fp16(graphs, kind):
+    model = adapted(lambda base, term, x: base + term + x).half()
+    plain = quantize_layers(model, kind, *["base"] * bool(kind))
+    judge(model, plain, torch.randn(30, 64, device=DEVICE).half())
+    assert sum("adapter" in node.kwargs for node in graphs[0].graph.nodes) == 1
 
 
 def test_quantized_layers_share_their_input():

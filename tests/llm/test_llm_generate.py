@@ -94,6 +94,14 @@ def test_quantized_models_compute_with_their_own_values(kind, weights, recording
     assert recordings
 
 
+def test_padded_groups_are_recorded(recordings):
+    stock = tiny()
+    model = llm.optimize(copy.deepcopy(stock), weights="int4", group_size=20)
+    assert_generate_alike(model, dequantized(model, stock))
+    assert recordings
+    assert not objections(model)
+
+
 def test_a_replay_makes_the_kernel_calls_of_its_graph_without_python(monkeypatch):
     model = llm.optimize(tiny(), weights="int4", head=None)
     with xpufuse.record() as calls:

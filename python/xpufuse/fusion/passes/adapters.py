@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from xpufuse import functional
@@ -36,9 +35,6 @@ def fuse_adapters(graph: Graph) -> None:
         base = steps.pop(0)[1] if steps and steps[0][0] == "add" else None
         down: Any = up.args[0]
         if not isinstance(base, Node) or not _is_adapter(base, down, up):
-            continue
-        # The operator scales the narrow value before it rounds it, which fp16 has no room for.
-        if scale != 1 and example(up).dtype == torch.float16:
             continue
         layers = sorted((base, down))
         if any(each in step for step in steps for each in layers) or why_not_delay(layers, up):

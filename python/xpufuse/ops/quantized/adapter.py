@@ -23,6 +23,14 @@ class Adapter(NamedTuple):
         hidden = F.linear(x if self.input is None else self.input, self.down)
         return F.linear(hidden, self.up) * self.scale
 
+    def scales_last(self, dtype: torch.dtype) -> bool:
+        """Whether the narrow value must stay unscaled, since fp16 may have no room for more."""
+        return dtype == torch.float16 and self.scale != 1
+
+    def term(self, backend: Backend | None, x: Tensor) -> Tensor:
+        """The whole product, scaled last, for the matrix that the adapter reads."""
+        return product(backend, product(backend, x, self.down), self.up, self.scale)
+
     def factors(self, backend: Backend | None, x: Tensor) -> tuple[Tensor, Tensor]:
         """The fields of the C++ Adapter, for the matrix that the adapter reads."""
         return product(backend, x, self.down, self.scale), self.up.contiguous()
@@ -35,7 +43,7 @@ class Adapter(NamedTuple):
         grad_down = product(backend, grad_hidden.t(), x.t()) if needs[0] else None
         grad_up = None
         if needs[1]:
-            grad_up = product(backend, grad.t(), product(backend, x, self.down, self.scale).t())
+            grad_up = product(backend, grad.t(), product(backend, x, self.down).t(), self.scale)
         return grad_down, grad_up, (grad_hidden, self.down.t().contiguous())
 
 

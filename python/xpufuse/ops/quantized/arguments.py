@@ -46,9 +46,15 @@ def adapted(args: QuantizedArgs) -> Tensor:
     return args.x if args.adapter_input is None else args.adapter_input
 
 
-def factors_of(backend: Backend, args: QuantizedArgs) -> Factors | None:
+def adapter_parts(backend: Backend, args: QuantizedArgs) -> tuple[Factors | None, Tensor | None]:
+    """The adapter's factors, or else its whole term."""
     adapter = adapter_of(args)
-    return adapter and adapter.factors(backend, rows(adapted(args)))
+    if adapter is None:
+        return None, None
+    x = rows(adapted(args))
+    if adapter.scales_last(x.dtype):
+        return None, adapter.term(backend, x)
+    return adapter.factors(backend, x), None
 
 
 def adapter_gradients(

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from xpufuse.ops.arguments import autocast_dtype
 from xpufuse.ops.chains.pointwise import finish
 from xpufuse.ops.chains.steps import Steps, checked_steps
 from xpufuse.ops.products import gated, linear, multi_linear
@@ -30,13 +31,20 @@ def any_linear(
         )
         return finish("linear", out, checked_steps("linear", then)) if then else out
     if adapter is not None:
-        down, up, scale, own_input = Adapter(*adapter)
-        hidden = linear.linear(x if own_input is None else own_input, down, then=(("mul", scale),))
         if activation is not None:
             then = ((activation,), *([] if residual is None else [("add", residual)]), *then)
             activation = residual = None
-        residual = linear.linear(hidden, up, residual=residual)
+        residual = _adapter_term(Adapter(*adapter), x, residual)
     return linear.linear(x, weight, bias, activation=activation, residual=residual, then=then)
+
+
+def _adapter_term(adapter: Adapter, x: Tensor, residual: Tensor | None) -> Tensor:
+    down, up, scale, own_input = adapter
+    x, scaling = x if own_input is None else own_input, (("mul", scale),)
+    if adapter.scales_last(autocast_dtype(x) or x.dtype):
+        adding = () if residual is None else (("add", residual),)
+        return linear.linear(linear.linear(x, down), up, then=(*scaling, *adding))
+    return linear.linear(linear.linear(x, down, then=scaling), up, residual=residual)
 
 
 def any_multi_linear(

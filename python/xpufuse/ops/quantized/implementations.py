@@ -16,7 +16,7 @@ from xpufuse.ops.quantized import slices
 from xpufuse.ops.quantized.arguments import (
     QuantizedArgs,
     adapter_gradients,
-    factors_of,
+    adapter_parts,
     matrix_of,
 )
 from xpufuse.ops.quantized.slices import Factors
@@ -47,19 +47,24 @@ class Dequantized(Implementation[QuantizedArgs]):
     def forward(
         self, backend: Backend, args: QuantizedArgs, training: bool
     ) -> tuple[Tensor, Tensor | None]:
-        matrix, factors = matrix_of(args), factors_of(backend, args)
-        if factors is None and slices.is_one_slice(matrix):
+        matrix = matrix_of(args)
+        if args.down is None and slices.is_one_slice(matrix):
             weight = slices.dequantize(backend, matrix, args.x)
             plain = LinearArgs(args.x, weight, args.bias, args.residual, args.activation)
             return slices.plain_forward(plain, training)
 
+        factors, term = adapter_parts(backend, args)
         out, saved = self.operator.empty_results(backend, args, training)
         z = rows(out if saved is None else saved)
         slices.multiply(backend, rows(args.x), matrix, args.bias, factors, z)
+        self.finish(backend, args, z if term is None else z.add_(term), out)
+        return out, saved
+
+    def finish(self, backend: Backend, args: QuantizedArgs, z: Tensor, out: Tensor) -> None:
+        """The activation and the residual. Without them, z is already the output."""
         if args.activation != "none" or args.residual is not None:
             epilogue = self.operator.epilogue(args._replace(bias=None), None)
             backend.kernels.epilogue_forward(backend.stream(z), z, epilogue, rows(out))
-        return out, saved
 
     def backward(
         self,
@@ -92,15 +97,23 @@ class Fused(Dequantized):
     def forward(
         self, backend: Backend, args: QuantizedArgs, training: bool
     ) -> tuple[Tensor, Tensor | None]:
+        factors, term = adapter_parts(backend, args)
         out, saved = self.operator.empty_results(backend, args, training)
+        if term is None:
+            epilogue, written = self.operator.epilogue(args, saved), rows(out)
+        else:  # The term takes the residual's place, so the rest needs a pass of its own.
+            epilogue = self.operator.epilogue(args._replace(activation="none", residual=term), None)
+            written = rows(out if saved is None else saved)
         backend.kernels.quantized_linear_forward(
             backend.stream(out),
             rows(dense(args.x)),
             matrix_of(args),
-            factors_of(backend, args) or _NO_FACTORS,
-            self.operator.epilogue(args, saved),
-            rows(out),
+            factors or _NO_FACTORS,
+            epilogue,
+            written,
         )
+        if term is not None:
+            self.finish(backend, args, written, out)
         return out, saved
 
     def input_gradient(

@@ -101,14 +101,22 @@ def traced_input_gradient(grad: Tensor, weight: Quantized) -> Tensor:
 
 
 def in_feature_order(stored: Tensor, weight: Quantized) -> Tensor:
-    """Of a matrix with the weight's stored columns, whose padding adds zeros."""
+    """Of a matrix with the weight's stored columns."""
     if weight.order is None:
         return stored
+    stored = _with_zero_padding(stored, weight.order, weight.in_features)
     return stored.new_zeros(stored.shape[0], weight.in_features).index_add(1, weight.order, stored)
 
 
 def _in_stored_order(x: Tensor, weight: Quantized) -> Tensor:
-    return x if weight.order is None else x.index_select(-1, weight.order)
+    if weight.order is None:
+        return x
+    return _with_zero_padding(x.index_select(-1, weight.order), weight.order, weight.in_features)
+
+
+def _with_zero_padding(stored: Tensor, order: Tensor, features: int) -> Tensor:
+    """Padding repeats the feature before it. Its weights are 0, which make NaN of an infinity."""
+    return stored if order.shape[0] == features else stored.masked_fill(order == order.roll(1), 0)
 
 
 def _arguments(
