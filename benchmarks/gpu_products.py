@@ -43,6 +43,24 @@ def float32_table() -> Table:
     return table
 
 
+def range_table(side: int = 4096) -> Table:
+    """The split product's guard makes some sums again in plain fp32, or all of them."""
+    x, weight = torch.randn(2, side, side, device="cuda")
+    scales = torch.ones(side, device="cuda")
+    scales[::64] = 1e9
+    with_infinity = x.clone()
+    with_infinity[0, 0] = torch.inf
+    table = Table(f"fp32, {side} each way", "Split, µs", "SGEMM, µs")
+    for name, operands in {
+        "normal data": (x, weight),
+        "one infinity": (with_infinity, weight),
+        "features 1e9 larger, and their weights smaller": (x * scales, weight / scales),
+    }.items():
+        times = (device_seconds(partial(each, *operands)) for each in (functional.linear, F.linear))
+        table.add_row(name, *(f"{each * 1e6:.0f}" for each in times))
+    return table
+
+
 def bfloat16_table(side: int = 4096) -> Table:
     x, weight = torch.randn(2, side, side, device="cuda", dtype=torch.bfloat16) / side**0.25
     bias = torch.randn_like(x[0])
@@ -61,7 +79,7 @@ def bfloat16_table(side: int = 4096) -> Table:
 
 
 def main() -> None:
-    Console().print(torch.cuda.get_device_name(), float32_table(), bfloat16_table())
+    Console().print(torch.cuda.get_device_name(), float32_table(), range_table(), bfloat16_table())
 
 
 if __name__ == "__main__":
