@@ -17,6 +17,13 @@ XPUFUSE_DEVICE int uniform_warp() {
   return __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0);
 }
 
+XPUFUSE_DEVICE bool in_all_lanes(bool holds) {
+  return __all_sync(~0U, static_cast<int>(holds)) != 0;
+}
+XPUFUSE_DEVICE bool in_any_lane(bool holds) {
+  return __any_sync(~0U, static_cast<int>(holds)) != 0;
+}
+
 XPUFUSE_DEVICE std::uint32_t load_shared_byte(SharedAddress address) {
   std::uint32_t value = 0;
   asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address));

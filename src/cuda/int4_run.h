@@ -11,7 +11,9 @@ using RunSums = std::array<float, 4>;
 
 // A bf16 x can be so large that its sums would overflow before they are scaled.
 template <DType kDType>
-inline constexpr unsigned kLevelHalvings = kDType == DType::bfloat16 ? 10 : 0;
+inline constexpr unsigned kLevelHalvings = 0;
+template <>
+inline constexpr unsigned kLevelHalvings<DType::bfloat16> = 10;
 
 template <DType kDType>
 XPUFUSE_DEVICE void multiply_warp(RunSums& d, const Fragment& a, uint2 b) {

@@ -74,9 +74,9 @@ struct RawScales {
     supports[1].add(stretch, block[1].largest != 0, false);
     const bool are_held = lines[0].holds(block[0]) && lines[1].holds(block[1]);
     const bool lose_bits = lines[0].loses_bits(block[0]) || lines[1].loses_bits(block[1]);
-    if (__all_sync(~0U, are_held && !lose_bits)) return;
+    if (in_all_lanes(are_held && !lose_bits)) return;
 
-    if (!__all_sync(~0U, are_held)) {
+    if (!in_all_lanes(are_held)) {
       const std::array factors{widen(lines[0], block[0]), widen(lines[1], block[1])};
       if (index > 0) multiply_lines(sums, factors);
     }

@@ -94,7 +94,7 @@ struct RangeGuard {
     RowUnits worst;
 #pragma unroll
     for (const RowUnits& row : rows) worst.keep_worse(row);
-    if (__all_sync(~0U, worst.lossy == 0 && is_whole(0) && is_whole(1))) return false;
+    if (in_all_lanes(worst.lossy == 0 && is_whole(0) && is_whole(1))) return false;
 
     const std::array lines{LineLosses::of(scales, 0), LineLosses::of(scales, 1)};
     bool are_safe = true;
@@ -109,7 +109,7 @@ struct RangeGuard {
       are_safe &= smallest[0] >= lines[0].least_safe(row);
       are_safe &= smallest[1] >= lines[1].least_safe(row);
     }
-    return !__all_sync(~0U, are_safe);
+    return !in_all_lanes(are_safe);
   }
 
   // A sum can be small because its terms cancel, which would raise false alarms. So its last block
@@ -136,7 +136,7 @@ struct RangeGuard {
       if (!is_safe && split_row_of(each) < rows_left) found |= SumSet{1} << each;
       if (sums[each] == 0) zeros |= SumSet{1} << each;
     }
-    if (__all_sync(~0U, (found & zeros) == 0)) return found;
+    if (in_all_lanes((found & zeros) == 0)) return found;
     return found & (~zeros | with_lost_products(lines, first_block, end_block - first_block));
   }
 

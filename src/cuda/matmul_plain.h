@@ -29,7 +29,7 @@ struct PlainSums {
       // Only one() knows of gaps.
       doubtful &= matmul.split.unsplit.has_gaps ? non_finite(sums) : 0;
     }
-    while (const unsigned lanes = __ballot_sync(~0U, doubtful != 0)) {
+    while (const unsigned lanes = __ballot_sync(~0U, static_cast<int>(doubtful != 0))) {
       const int owner = gpu::exponent_of(static_cast<int>(lanes));
       const int own = __ffsll(static_cast<long long>(doubtful)) - 1;
       const float sum = one(__shfl_sync(~0U, place.row + line_of(own), owner),

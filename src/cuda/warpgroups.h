@@ -27,7 +27,7 @@ XPUFUSE_DEVICE bool any_in_warpgroup(int barrier, bool vote) {
       : "=r"(any)
       : "r"(barrier), "n"(kWarpgroup), "r"(static_cast<int>(vote))
       : "memory");
-  return __any_sync(~0U, any != 0);  // This tells the compiler that a warp's threads agree.
+  return in_any_lane(any != 0);  // This tells the compiler that a warp's threads agree.
 }
 
 // The kernel finds `kBytes` at aligned_shared_memory(), and loops over the job's tasks.
