@@ -28,8 +28,8 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from xpufuse import llm
+from xpufuse.llm.decoding import block, taping, tracing, watching
 from xpufuse.llm.decoding import cache as growing
-from xpufuse.llm.decoding import taping, tracing, watching
 from xpufuse.switches import switches
 
 
@@ -90,7 +90,7 @@ def test_a_freed_weight_is_not_read(monkeypatch):
     _, model = stock_and_optimized(num_hidden_layers=1)
     generate(model)
     model.model.layers[0].mlp.up_proj.weight.untyped_storage().resize_(0)
-    monkeypatch.setattr("xpufuse.llm.decoding.block.run_own_code", lambda _, __, x, **___: x)
+    monkeypatch.setattr(block, "run_own_code", lambda _, __, x, **___: x)
     generate(model)
     assert objections(model) == {"a weight's storage is too small for it"}
 
