@@ -3,7 +3,6 @@
 CUDA and XPU go through the same code, by the functions that torch.cuda and torch.xpu share.
 """
 
-import gc
 import threading
 import time
 import weakref
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 
 from xpufuse.runtime import torch_internals
+from xpufuse.runtime.collector import paused_collector
 
 T = TypeVar("T")
 
@@ -146,7 +146,8 @@ class Pool:
         """Runs the function's Python, and none of its kernels."""
         self._multiply()  # cuBLAS cannot make this thread's handle in a graph.
         # In turn, because a recording begins by resetting numbers that queued replays draw from.
-        with self.in_turn(), _without_collections(), self._module.stream(self.stream):
+        # A collection might destroy a graph or an event, which CUDA forbids while it records.
+        with self.in_turn(), paused_collector(), self._module.stream(self.stream):
             _doomed.clear()
             (self._workspaces or self)._renew_workspace()
             self._open()
@@ -227,15 +228,3 @@ def _workspaces_for(device: torch.device) -> Pool:
                 device, torch.get_device_module(device.type).Stream(device)
             )
         return _workspace_pools[key]
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """One might destroy somebody's graph or event, which CUDA forbids while it records."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
