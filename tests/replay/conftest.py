@@ -1,6 +1,7 @@
 """XPUFUSE_TEST_DEVICE=cuda runs these on a GPU. Otherwise the CPU emulates its graphs."""
 
 import logging
+import weakref
 
 import comparing
 import emulated_device
@@ -27,3 +28,10 @@ def device(monkeypatch):
     with xpufuse.force_kernels(), exact_cudnn():
         yield
     xpufuse.empty_cache()
+
+
+@pytest.fixture
+def recycling(monkeypatch):
+    """Backward passes reuse saved memory, however little, and start afresh."""
+    monkeypatch.setattr("xpufuse.capture.replay.arena.FEWEST_RECYCLED_BYTES", 0)
+    monkeypatch.setattr("xpufuse.capture.replay.arena._by_stream", weakref.WeakValueDictionary())

@@ -4,11 +4,25 @@ import gc
 
 import pytest
 import torch
-from comparing import DEVICE, accelerator, compare, counting, explained
-from training import DROPOUT, MLP, STACK, batch, gradients, infer, loss_of, train, warm_up
+from comparing import DEVICE, Subject, accelerator, compare, counting, explained
+from training import (
+    DROPOUT,
+    MLP,
+    STACK,
+    WIDTH,
+    Stack,
+    batch,
+    gradients,
+    infer,
+    loss_of,
+    train,
+    warm_up,
+)
 
 import xpufuse
 from xpufuse.runtime.backends import device_graphs
+
+DEEP = Subject(lambda: Stack(6))
 
 
 def pooled_bytes():
@@ -45,6 +59,53 @@ def test_memory_levels_off(before):
             run(model)
     assert pooled_bytes() == warm > before
     assert counts == {"forward": 40, "backward": 20}
+
+
+def test_a_backward_pass_reuses_what_it_has_read(before, request):
+    def pooled_by_training():
+        model = DEEP.optimized()
+        with counting() as counts:
+            list(train(model, lambda: batch(2**12 if DEVICE == "cpu" else 2**19, WIDTH), steps=3))
+        assert counts == {"forward": 1, "backward": 1, "recordings": 2}
+        pooled = pooled_bytes() - before
+        xpufuse.empty_cache()
+        return pooled
+
+    apart = pooled_by_training()
+    request.getfixturevalue("recycling")
+    assert pooled_by_training() < apart
+
+
+def _after_a_retained_pass(model):
+    parameters, loss = [*model.parameters()], loss_of(model(batch()))
+    yield torch.autograd.grad(loss, parameters, retain_graph=True)
+    yield torch.autograd.grad(loss, parameters)
+
+
+def _before_a_second_derivative(model):
+    parameters, out, vector = [*model.parameters()], model(batch()), batch(requires_grad=True)
+    grads = torch.autograd.grad(out, parameters, vector, create_graph=True)
+    yield torch.autograd.grad(out, parameters, batch())
+    yield torch.autograd.grad(loss_of(grads), vector)
+
+
+def _while_a_later_pass_waits(model):
+    for loss in [loss_of(model(batch())) for _ in range(2)]:
+        yield torch.autograd.grad(loss, [*model.parameters()])
+
+
+@pytest.mark.parametrize(
+    "unusual", [_after_a_retained_pass, _before_a_second_derivative, _while_a_later_pass_waits]
+)
+def test_saved_memory_is_not_reused_while_it_may_be_read(recycling, unusual):
+    def script(model):
+        for _ in range(4):
+            model.zero_grad()
+            (loss_of(model(batch())) + loss_of(model(batch()))).backward()
+        for _ in range(2):
+            yield from unusual(model)
+
+    assert compare(MLP.fresh(), script)["backward"] >= 6
 
 
 @pytest.mark.parametrize("way", ["del", "to", "empty_cache"])

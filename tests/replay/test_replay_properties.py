@@ -107,6 +107,13 @@ def test_random_scripts(seed):
     assert check(seed)["backward"] > 4 + 3
 
 
+def test_a_random_script_whose_backward_passes_recycle(recycling):
+    assert check(2)["backward"] > 4 + 3
+
+
 @pytest.mark.stress
-def test_many_random_scripts():
+@pytest.mark.parametrize("recycles", [False, True])
+def test_many_random_scripts(request, recycles):
+    if recycles:
+        request.getfixturevalue("recycling")
     assert sum(check(seed)["backward"] for seed in range(2, 60)) > 58 * 7

@@ -1,33 +1,37 @@
 """The memory that all the recordings of one stream share, and who may overwrite it when.
 
-What a forward pass saves lies in one pool. It was free to use whatever that pool had not given to
-the passes that were then waiting for their backward. So it may be replayed when no others wait.
-Everything else is dead once its replay has been copied out, and lies in a second pool.
+Training has one pool. A pass was free to use whatever that pool had not given to the forward passes
+that were then waiting for their backward. So it may be replayed when no others wait.
+A second pool holds nothing that outlives a replay, so its passes may run at any time.
 """
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
+from xpufuse.capture.replay.saved import Owners
 from xpufuse.runtime.backends import device_graphs
 
 if TYPE_CHECKING:
     from xpufuse.capture.replay.site import Site
 
-# A layer's backward pass holds its output's gradient, its input's, and a skip connection's.
-LIVE_GRADIENTS = 3
+# A backward pass reuses what was saved if it is this much. The pool then loses sight of it, so that
+# the forward pass has to be recorded again before any new one that follows it.
+FEWEST_RECYCLED_BYTES = 256 * 2**20
 
 
 class Arena:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, recycles: bool) -> None:
         self.device = device
         self.scratch = device_graphs.Pool(device)
         self.saved = device_graphs.Pool(device)
         # The numbers of the recordings whose saved tensors a backward pass may still read.
         self.waiting: set[int] = set()
-        # By number, the saved storages that the pool knows to be in use.
-        self.reserved: dict[int, list[Any]] = {}
+        # By number, the saved tensors that the pool knows to be in use.
+        self.reserved: dict[int, Owners] = {}
+        # Until a forward pass has had to be recorded again.
+        self.recycles = recycles
         self.sites: weakref.WeakSet[Site] = weakref.WeakSet()
         self.is_retired = False
         device_graphs.holders.add(self)
@@ -36,7 +40,7 @@ class Arena:
     def of(cls, device: torch.device, stream: int) -> "Arena":
         arena = _by_stream.get((device, stream))
         if arena is None or arena.is_retired:
-            arena = _by_stream[device, stream] = cls(device)
+            arena = _by_stream[device, stream] = cls(device, arena is None or arena.recycles)
         return arena
 
     def forget(self) -> None:
@@ -49,22 +53,25 @@ class Arena:
         """Those that wait, though the pool would give their memory to a new recording."""
         return self.waiting - self.reserved.keys()
 
-    def make_room(self) -> bool:
-        """Hands the pool what nobody waits for, and says whether the device can spare more."""
-        waiting = set(self.waiting)
-        self.reserved = {
-            number: each for number, each in self.reserved.items() if number in waiting
-        }
-        if not waiting:
-            self.scratch.release_cached_memory()
-        size = sum(storage.nbytes() for each in self.reserved.values() for storage in each)
-        return device_graphs.has_room(self.device, size)
+    def release_unawaited(self) -> frozenset[int]:
+        """Hands the pool what nobody waits for, and returns the numbers of the rest."""
+        waiting = frozenset(self.waiting)
+        self.reserved = {at: each for at, each in self.reserved.items() if at in waiting}
+        return frozenset(self.reserved)
 
-    def open_scratch(self) -> None:
-        """While a backward pass is recorded. An image model's tensors grow as it goes, and small
-        blocks that were allocated apart cannot be joined. So they start as parts of a large one."""
-        sizes = (storage.nbytes() for each in self.reserved.values() for storage in each)
-        torch.empty(LIVE_GRADIENTS * max(sizes, default=0), dtype=torch.uint8, device=self.device)
+    def make_room(self) -> bool:
+        """Says whether the device can spare the memory for another forward pass."""
+        if not self.release_unawaited():
+            self.scratch.release_cached_memory()
+        return device_graphs.has_room(self.device, sum(map(_size, self.reserved.values())))
+
+    def may_recycle(self, number: int) -> bool:
+        is_in_sight = self.recycles and not self.unreserved()
+        return is_in_sight and _size(self.reserved[number]) >= FEWEST_RECYCLED_BYTES
+
+
+def _size(owners: Owners) -> int:
+    return sum(each.nbytes() for each in {tensor.untyped_storage() for tensor in owners.values()})
 
 
 _by_stream: weakref.WeakValueDictionary[object, Arena] = weakref.WeakValueDictionary()

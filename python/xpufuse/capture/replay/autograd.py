@@ -1,6 +1,7 @@
 """A replayed segment as one node of autograd's graph."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,26 +36,29 @@ class Call:
     def __init__(self, recording: Recording, stream: Callable[[], int], attempt: Attempt) -> None:
         self.recording, self.stream, self.attempt = recording, stream, attempt
         self.lease = Lease(recording.arena, recording.number)
+        # Then the graph of its gradients reads what it saved too.
+        self.is_differentiated = False
         # By backward pass, the inputs' gradients that arise from differentiating our own.
         self.higher: dict[int, Grads] = {}
 
     def backward(self, grads: Grads, kept: Sequence[Tensor]) -> Grads | None:
         """By a replay, if one will do."""
-        recording = self.recording
+        recording, arena = self.recording, self.recording.arena
+        self.is_differentiated |= torch.is_grad_enabled()
         if torch.is_grad_enabled() or why_not_now() or not all(map(_is_plain, grads)):
             return None
         layouts = [each if each is None else each.stride() for each in grads]
         key = self.stream(), settings(), *layouts, *map(Tensor.data_ptr, kept)
+        is_last = not (retains_graph() or self.is_differentiated)
         with device_graphs.lock:
-            found = recording.backwards.get(key)
-            if found is None:
-                if recording.arena.is_retired or len(recording.backwards) >= MOST_BACKWARD_PASSES:
-                    return None
-                with recording.reading(kept):
-                    if not (found := self.attempt(lambda: recording.record_backward(grads))):
-                        return None
-                recording.backwards[key] = found
-            return found.run(grads)
+            for known, each in recording.backwards:
+                if known == key and each.may_run(arena) and (is_last or each.after is None):
+                    return each.run(grads)
+            if arena.is_retired or len(recording.backwards) >= MOST_BACKWARD_PASSES:
+                return None
+            if new := self.attempt(partial(recording.record_backward, grads, kept, is_last)):
+                recording.backwards.append((key, new))
+            return new and new.run(grads)
 
 
 class Replayed(torch.autograd.Function):
@@ -122,7 +126,7 @@ def _unrecorded(
     recording, goes_on = call.recording, torch.is_grad_enabled()
     given = [(end, grad) for end, grad in zip(ends, grads, strict=True) if grad is not None]
     starts = [grad.detach().requires_grad_() if grad.requires_grad else grad for _, grad in given]
-    with recording.arena.scratch.in_turn(), recording.reading(kept):
+    with recording.arena.scratch.in_turn(), recording.saver.reading(kept, {}):
         found = torch.autograd.grad(
             [end for end, _ in given if end is not None],
             [*recording.leaves, *[leaf for leaf, _ in seeds]],

@@ -12,12 +12,7 @@ from torch import Tensor
 from xpufuse.capture.replay.arena import Arena
 from xpufuse.capture.replay.copies import Inlet, Outlet, empty_as
 from xpufuse.capture.replay.saved import Saver
-from xpufuse.runtime.backends.device_graphs import (
-    CannotRecord,
-    Graph,
-    bytes_spanned,
-    unowned,
-)
+from xpufuse.runtime.backends.device_graphs import CannotRecord, Graph, bytes_spanned, unowned
 from xpufuse.runtime.eligibility import why_not_plain
 from xpufuse.runtime.torch_internals import storage_identity, untracked_view, version
 
@@ -32,6 +27,11 @@ class Pass(NamedTuple):
     inlet: Inlet
     graph: Graph
     outlet: Outlet
+    # It may run while these forward passes wait for their backward, and no others. None: always.
+    after: frozenset[int] | None
+
+    def may_run(self, arena: Arena) -> bool:
+        return self.after is None or arena.waiting <= self.after
 
     def run(self, sources: Sequence[Any]) -> list[Any]:
         self.inlet.fill(sources)
@@ -51,10 +51,8 @@ class Recording:
         trains: bool,
     ) -> None:
         self.arena, self.number = arena, next(_numbers)
-        # It may be replayed while these wait for their backward passes, and no others.
-        self.after = frozenset(arena.reserved) if trains else None
         self.latest_call = 0
-        self.backwards: dict[Hashable, Pass] = {}
+        self.backwards: list[tuple[Hashable, Pass]] = []
         tensors = [each for each in args if isinstance(each, Tensor)]
         if reason := why_not_plain(tensors, range(len(tensors))):
             raise CannotRecord(reason)
@@ -66,20 +64,20 @@ class Recording:
         for each in stand_ins.values():
             torch.autograd.graph.increment_version(each)
         self.saver = Saver(arena.device, stand_ins)
-        pool = arena.saved if trains else arena.scratch
+        pool, after = (arena.saved, frozenset(arena.reserved)) if trains else (arena.scratch, None)
         run = partial(self._run, forward, args, stand_ins)
         graph, (targets, results) = pool.record(run)
-        self.forward = Pass(Inlet(targets), graph, Outlet(results))
+        self.forward = Pass(Inlet(targets), graph, Outlet(results), after)
 
-        storages = self.saver.disown()
+        owners = self.saver.disown()
         if self.outputs and not trains:
             raise CannotRecord("it makes a tensor that wants a gradient")
-        if self.outputs and not (storages or self.saver.kept):
+        if self.outputs and not (owners or self.saver.kept):
             # Then PyTorch allows any number of backward passes.
             raise CannotRecord("it saves nothing for its backward pass")
         self.overwritten = [at for at, each in stand_ins.items() if version(each) > 1]
         if self.outputs:
-            arena.reserved[self.number] = storages
+            arena.reserved[self.number] = owners
 
     def _run(
         self, forward: Callable[..., Sequence[Any]], args: Sequence[Any], pinned: dict[int, Tensor]
@@ -113,9 +111,12 @@ class Recording:
             leaves[at].data = targets.get(at, leaves[at])
         return targets, [unowned(x) if isinstance(x, Tensor) else x for x in results]
 
-    def record_backward(self, grads: Sequence[Tensor | None]) -> Pass:
+    def record_backward(
+        self, grads: Sequence[Tensor | None], kept: Sequence[Tensor], is_last: bool
+    ) -> Pass:
+        """Like PyTorch's own, the last one reuses each saved tensor's memory after reading it."""
+
         def run() -> tuple[dict[int, Tensor], list[Tensor | None]]:
-            self.arena.open_scratch()
             seeds = {at: empty_as(each) for at, each in enumerate(grads) if each is not None}
             ends = [self.ends[at] for at in seeds]
             found = torch.autograd.grad(
@@ -127,17 +128,14 @@ class Recording:
             targets = {at: unowned(each) for at, each in seeds.items()}
             return targets, [None if each is None else unowned(each) for each in plain]
 
-        graph, (targets, results) = self.arena.scratch.record(run)
-        return Pass(Inlet(targets), graph, Outlet(results))
-
-    @contextmanager
-    def reading(self, kept: Sequence[Tensor]) -> Iterator[None]:
-        """Within the block, the recorded autograd graph can run."""
-        self.saver.current = kept
-        try:
-            yield
-        finally:
-            self.saver.current = ()
+        arena = self.arena
+        pool, after, freed = arena.scratch, None, {}
+        if is_last and arena.may_recycle(self.number):
+            pool, after = arena.saved, arena.release_unawaited()
+            freed = arena.reserved.pop(self.number)
+        with self.saver.reading(kept, freed):
+            graph, (targets, results) = pool.record(run)
+        return Pass(Inlet(targets), graph, Outlet(results), after)
 
 
 def _check_copied(values: Sequence[Any]) -> None:

@@ -1,7 +1,8 @@
 """Hooks with which a recorded autograd graph holds no memory, of the pool or of the model."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,10 @@ class _Saved:
     source: Kept | None
 
 
+# The saved tensors, as the owners of the pool's memory.
+Owners = dict[_Saved, Tensor]
+
+
 class Saver:
     def __init__(self, device: torch.device, pinned: dict[int, Tensor]) -> None:
         """`pinned` has the stand-ins of those inputs, by position. Their version is 1."""
@@ -29,7 +34,11 @@ class Saver:
         self._saved: list[weakref.ref[_Saved]] = []
         self.kept: list[Kept] = []
         # What `kept` names, of the call whose backward pass is running.
-        self.current: Sequence[Tensor] = ()
+        self._current: Sequence[Tensor] = ()
+        # What that pass is to free, the node that it has reached, and what the node has unpacked.
+        self._unread: Owners = {}
+        self._reader: object = None
+        self._read: Owners = {}
 
     def pack(self, tensor: Tensor) -> _Saved:
         if tensor.layout != torch.strided:
@@ -45,24 +54,37 @@ class Saver:
         self._saved.append(weakref.ref(saved))
         return saved
 
-    def disown(self) -> list[torch.UntypedStorage]:
+    def disown(self) -> Owners:
         """After the forward pass. Returns the pool's memory that backward will read."""
-        storages = []
+        owners = {}
         for saved in filter(None, (each() for each in self._saved)):
             tensor = saved.tensor
             if saved.source is None:
-                storages.append(tensor.untyped_storage())
+                owners[saved] = tensor
                 if tensor.device == self._device and not (tensor.is_conj() or tensor.is_neg()):
                     saved.tensor = unowned(tensor)
             elif saved.source not in self.kept:
                 self.kept.append(saved.source)
-        return storages
+        return owners
+
+    @contextmanager
+    def reading(self, kept: Sequence[Tensor], freed: Owners) -> Iterator[None]:
+        """Within the block, the recorded autograd graph can run. `freed` is emptied as it does."""
+        self._current, self._unread = kept, freed
+        try:
+            yield
+        finally:
+            self._current, self._unread, self._reader, self._read = (), {}, None, {}
 
     def unpack(self, saved: _Saved) -> Tensor:
-        tensor = saved.tensor
+        if self._reader is not running_node():  # A node may unpack a tensor twice.
+            self._reader, self._read = running_node(), {}
+        if saved in self._unread:
+            self._read[saved] = self._unread.pop(saved)
+        tensor = self._read.get(saved, saved.tensor)
         if saved.source is None:
             return tensor.cpu() if _is_read_by_the_host(tensor) else tensor
-        whole = self.current[self.kept.index(saved.source)].detach()
+        whole = self._current[self.kept.index(saved.source)].detach()
         offset = whole.storage_offset() + tensor.storage_offset()
         return whole.as_strided(tensor.shape, tensor.stride(), offset)
 

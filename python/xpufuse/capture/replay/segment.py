@@ -79,7 +79,7 @@ class Segment:
             device_graphs.note_caller()
         with device_graphs.lock:
             for recording in found:
-                if recording.after is None or recording.arena.waiting <= recording.after:
+                if recording.forward.may_run(recording.arena):
                     return self._replay(site, key, recording, args)
             if new := self._record_if_due(site, key, args):
                 return self._replay(site, key, new, args)

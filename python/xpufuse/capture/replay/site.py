@@ -77,6 +77,7 @@ class Site:
         """Replays that the pool has lost sight of are recorded again, and then this one."""
         stale, before = arena.unreserved(), self._blocked_by
         self._blocked_by = stale
+        arena.recycles &= not stale
         if stale & before:  # Somebody keeps a graph, which keeps the old pools.
             arena.forget()
         elif stale:
