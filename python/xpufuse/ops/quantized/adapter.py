@@ -7,8 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xpufuse.runtime.backends import Backend
-from xpufuse.runtime.gradients import Needs
-from xpufuse.runtime.layout import empty
+from xpufuse.runtime.gradients import Gradients, Needs
+from xpufuse.runtime.layout import empty, empty_like, rows
+
+
+class Factors(NamedTuple):
+    """hidden · upᵀ, as the C++ Adapter."""
+
+    hidden: Tensor
+    up: Tensor
 
 
 class Adapter(NamedTuple):
@@ -19,50 +26,49 @@ class Adapter(NamedTuple):
     scale: float = 1.0
     input: Tensor | None = None  # If it is not the product's x, as after a dropout.
 
+    def source(self, x: Tensor) -> Tensor:
+        return x if self.input is None else self.input
+
     def reference(self, x: Tensor) -> Tensor:
-        hidden = F.linear(x if self.input is None else self.input, self.down)
-        return F.linear(hidden, self.up) * self.scale
+        return F.linear(F.linear(self.source(x), self.down), self.up) * self.scale
 
     def scales_last(self, dtype: torch.dtype) -> bool:
         """Whether the narrow value must stay unscaled, since fp16 may have no room for more."""
         return dtype == torch.float16 and self.scale != 1
 
-    def term(self, backend: Backend, x: Tensor) -> Tensor:
-        """The whole product, scaled last, for the matrix that the adapter reads."""
-        return product(backend, product(backend, x, self.down), self.up, self.scale)
-
-    def factors(self, backend: Backend, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The fields of the C++ Adapter, for the matrix that the adapter reads."""
-        return product(backend, x, self.down, self.scale), self.up.contiguous()
+    def forward(self, backend: Backend, x: Tensor) -> tuple[Factors | None, Tensor | None]:
+        """Its factors, or else its whole term."""
+        x = rows(self.source(x))
+        if self.scales_last(x.dtype):
+            return None, _product(backend, _product(backend, x, self.down), self.up, self.scale)
+        return Factors(_product(backend, x, self.down, self.scale), self.up.contiguous()), None
 
     def backward(
         self, backend: Backend, x: Tensor, grad: Tensor, needs: Needs
-    ) -> tuple[Tensor | None, Tensor | None, tuple[Tensor, Tensor]]:
-        """The gradients of down and up, if needed, and the factors of the input's."""
-        grad_hidden = product(backend, grad, self.up.t(), self.scale)
-        grad_down = product(backend, grad_hidden.t(), x.t()) if needs[0] else None
-        grad_up = None
+    ) -> tuple[Gradients, Factors | None]:
+        """The gradients of down, up and its own input; without that, the factors of x's share."""
+        x, grad_up, grad_input = rows(self.source(x)), None, None
+        grad_hidden = _product(backend, grad, self.up.t(), self.scale)
+        grad_down = _product(backend, grad_hidden.t(), x.t()) if needs[0] else None
         if needs[1]:
-            grad_up = product(backend, grad.t(), product(backend, x, self.down).t(), self.scale)
-        return grad_down, grad_up, (grad_hidden, self.down.t().contiguous())
+            grad_up = _product(backend, grad.t(), _product(backend, x, self.down).t(), self.scale)
+        factors = Factors(grad_hidden, self.down.t().contiguous())
+        if self.input is not None and needs[2]:
+            grad_input = empty_like(backend, self.input)
+            _product(backend, *factors, out=rows(grad_input))
+        return [grad_down, grad_up, grad_input], factors if self.input is None else None
 
 
-def product(
+def _product(
     backend: Backend, left: Tensor, right: Tensor, scale: float = 1.0, out: Tensor | None = None
 ) -> Tensor:
     """scale · left · rightᵀ, outside autograd."""
     if out is None:
         out = empty(backend, left, (left.shape[0], right.shape[0]))
-    if not _runs_natively(backend, left, right):
+    plan = backend.plan("linear", left, left.dtype, *left.shape, len(right))
+    kernel, objection = backend.review("linear", plan)
+    if (objection or not kernel) and left.dtype not in backend.own_product_dtypes:
         return torch.addmm(out, left, right.t(), beta=0, alpha=scale, out=out)
     steps = () if scale == 1 else [dict(operation="mul", first=scale)]
     backend.on(out).linear_forward(left, right, dict(steps=steps), out)
     return out
-
-
-def _runs_natively(backend: Backend, left: Tensor, right: Tensor) -> bool:
-    if left.dtype in backend.own_product_dtypes:
-        return True
-    plan = backend.plan("linear", left, left.dtype, *left.shape, len(right))
-    kernel, objection = backend.review("linear", plan)
-    return bool(kernel) and not objection

@@ -61,36 +61,21 @@ def any_multi_linear(
 
 @prepared
 def any_gated_linear(
-    x: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
-    gate_bias: Tensor | None = None,
-    up_bias: Tensor | None = None,
-    *,
-    activation: str | None = "silu",
+    x: Tensor, gate: Tensor, up: Tensor, *biases: Tensor | None, activation: str | None = "silu"
 ) -> Tensor:
-    parameters = gate_weight, up_weight, gate_bias, up_bias
-    if _are_quantized(gate_weight, up_weight):
-        return quantized_gated_linear(x, *parameters, activation=activation)
-    gate = any_linear(x, gate_weight, gate_bias, activation=activation)
-    return any_linear(x, up_weight, up_bias, then=(("mul", gate),))
+    if _are_quantized(gate, up):
+        return quantized_gated_linear(x, gate, up, *biases, activation=activation)
+    activated = any_linear(x, gate, *biases[:1], activation=activation)
+    return any_linear(x, up, *biases[1:], then=(("mul", activated),))
 
 
 @prepared
 def any_gated_mlp(
-    x: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor,
-    down_weight: Tensor,
-    gate_bias: Tensor | None = None,
-    up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    *,
-    activation: str | None = "silu",
-    residual: Tensor | None = None,
+    x: Tensor, gate: Tensor, up: Tensor, down: Tensor, *biases: Tensor | None, **options: Any
 ) -> Tensor:
-    hidden = any_gated_linear(x, gate_weight, up_weight, gate_bias, up_bias, activation=activation)
-    return any_linear(hidden, down_weight, down_bias, residual=residual)
+    residual = options.pop("residual", None)
+    hidden = any_gated_linear(x, gate, up, *biases[:2], **options)
+    return any_linear(hidden, down, *biases[2:], residual=residual)
 
 
 def _are_quantized(*weights: Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -11,10 +10,9 @@ from torch import Tensor
 from xpufuse.ops.gemm.linear import LinearArgs
 from xpufuse.ops.gemm.product import Product
 from xpufuse.ops.quantized import slices
-from xpufuse.ops.quantized.adapter import Adapter, product
+from xpufuse.ops.quantized.adapter import Adapter
 from xpufuse.ops.quantized.matrix import QuantizedMatrix
-from xpufuse.ops.quantized.slices import Factors
-from xpufuse.runtime.backends import Backend, Fields, Plan
+from xpufuse.runtime.backends import Backend, Plan
 from xpufuse.runtime.dispatch import register
 from xpufuse.runtime.eligibility import wants_gradient
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
@@ -50,39 +48,6 @@ def adapter_of(args: QuantizedArgs) -> Adapter | None:
     return Adapter(args.down, args.up, args.adapter_scale, args.adapter_input)
 
 
-def adapted(args: QuantizedArgs) -> Tensor:
-    """What the adapter reads."""
-    return args.x if args.adapter_input is None else args.adapter_input
-
-
-def adapter_parts(backend: Backend, args: QuantizedArgs) -> tuple[Factors | None, Tensor | None]:
-    """The adapter's factors, or else its whole term."""
-    adapter = adapter_of(args)
-    if adapter is None:
-        return None, None
-    x = rows(adapted(args))
-    if adapter.scales_last(x.dtype):
-        return None, adapter.term(backend, x)
-    return adapter.factors(backend, x), None
-
-
-def adapter_gradients(
-    backend: Backend, args: QuantizedArgs, grad_z: Tensor, needs: Needs
-) -> tuple[Gradients, Factors | None]:
-    """Those of down, up and the adapter's own input; or without that, the factors of x's share."""
-    adapter = adapter_of(args)
-    if adapter is None:
-        return [None] * 3, None
-    grad_down, grad_up, factors = adapter.backward(backend, rows(adapted(args)), grad_z, needs[-3:])
-    if adapter.input is None:
-        return [grad_down, grad_up, None], factors
-    grad_input = None
-    if needs[-1]:
-        grad_input = empty_like(backend, adapter.input)
-        product(backend, *factors, out=rows(grad_input))
-    return [grad_down, grad_up, grad_input], None
-
-
 class QuantizedLinear(Product[QuantizedArgs]):
     name = "quantized_linear"
     arguments = QuantizedArgs
@@ -98,15 +63,15 @@ class QuantizedLinear(Product[QuantizedArgs]):
 
     def unread(self, args: QuantizedArgs) -> Collection[int]:
         """Only an adapter's gradients read x."""
-        if not wants_gradient(args.down, args.up):
-            return (0, 2, 7) if wants_gradient(adapted(args)) else (0, 2, 5, 6, 7)
-        return (2,) if args.adapter_input is None else (0, 2)
+        if wants_gradient(args.down, args.up):
+            return (2,) if args.adapter_input is None else (0, 2)
+        return (0, 2, 7) if _adapted(args).requires_grad else (0, 2, 5, 6, 7)
 
     def borrowed(self, args: QuantizedArgs) -> Collection[int]:
         """Backward makes the adapter's hidden value again, where PyTorch would have kept that."""
         if not wants_gradient(args.down, args.up):
             return ()
-        x, positions = adapted(args), []
+        x, positions = _adapted(args), []
         if not (wants_gradient(args.down) and can_merge(x, x.dim() - 1)):
             positions += [0 if args.adapter_input is None else 7]
         if not x.requires_grad:
@@ -124,27 +89,27 @@ class QuantizedLinear(Product[QuantizedArgs]):
     def forward(
         self, backend: Backend, args: QuantizedArgs, training: bool, fused: bool = True
     ) -> Tensors:
-        matrix = matrix_of(args)
-        if not fused and args.down is None and slices.is_one_slice(matrix):
-            weight = slices.dequantize(backend, matrix, args.x)
-            plain = LinearArgs(args.x, weight, args.bias, args.residual, args.activation)
+        x, matrix, adapter = args.x, matrix_of(args), adapter_of(args)
+        if not fused and not adapter and matrix.rows * matrix.columns <= slices.MOST_ELEMENTS:
+            whole = range(matrix.rows), range(matrix.columns)
+            weight = slices.dequantize(backend, matrix, x, *whole)
+            plain = LinearArgs(x, weight, args.bias, args.residual, args.activation)
             return slices.plain_forward(plain, training)
 
-        factors, term = adapter_parts(backend, args)
+        factors, term = adapter.forward(backend, x) if adapter else (None, None)
         out, saved = self.empty_results(backend, args, training)
         kernels, z = backend.on(out), rows(out if saved is None else saved)
-        if fused:
-            multiply = partial(kernels.quantized_linear_forward, rows(dense(args.x)))
-            if term is None:
-                multiply(matrix, _fields(factors), self.epilogue(args, saved), rows(out))
-                return out, saved
-            # The term takes the residual's place, so the rest needs a pass of its own.
-            epilogue = self.epilogue(args._replace(activation="none", residual=term), None)
-            multiply(matrix, None, epilogue, z)
-        else:
-            slices.multiply(backend, rows(args.x), matrix, args.bias, factors, z)
+        if not fused:
+            slices.multiply(backend, rows(x), matrix, factors, z, args.bias)
             if term is not None:
                 z.add_(term)
+        elif term is None:
+            epilogue = self.epilogue(args, saved)
+            kernels.quantized_linear_forward(rows(dense(x)), matrix, factors, epilogue, rows(out))
+            return out, saved
+        else:  # The term takes the residual's place, so the rest needs a pass of its own.
+            epilogue = self.epilogue(args._replace(activation="none", residual=term), None)
+            kernels.quantized_linear_forward(rows(dense(x)), matrix, None, epilogue, z)
         if args.activation != "none" or args.residual is not None:
             epilogue = self.epilogue(args._replace(bias=None), None)
             kernels.epilogue_forward(z, epilogue, rows(out))
@@ -161,22 +126,22 @@ class QuantizedLinear(Product[QuantizedArgs]):
     ) -> Gradients:
         grad_z, grad_bias = self.through_epilogue(backend, args, saved[0], grads[0], needs)
         grad_z, grad_x, matrix = rows(grad_z), None, matrix_of(args)
-        of_adapter, factors = adapter_gradients(backend, args, grad_z, needs)
+        of_adapter, factors = [None] * 3, None
+        if adapter := adapter_of(args):
+            of_adapter, factors = adapter.backward(backend, args.x, grad_z, needs[-3:])
         if needs[0]:
             grad_x = empty_like(backend, args.x)
             kernel, objection = backend.review(self.name, _plan(backend, args, True))
             if fused and kernel and not objection:
-                backend.on(grad_z).quantized_linear_backward(
-                    grad_z, matrix, _fields(factors), rows(grad_x)
-                )
+                backend.on(grad_z).quantized_linear_backward(grad_z, matrix, factors, rows(grad_x))
             else:
-                slices.multiply_backward(backend, grad_z, matrix, factors, rows(grad_x))
+                slices.multiply(backend, grad_z, matrix, factors, rows(grad_x), backward=True)
         return [grad_x, None, grad_bias, None, None, *of_adapter]
 
 
-def _fields(factors: slices.Factors | None) -> Fields | None:
-    """Those of the C++ Adapter."""
-    return None if factors is None else dict(hidden=factors[0], up=factors[1])
+def _adapted(args: QuantizedArgs) -> Tensor:
+    """What the adapter reads."""
+    return args.x if args.adapter_input is None else args.adapter_input
 
 
 def _plan(backend: Backend, args: QuantizedArgs, backward: bool) -> Plan:

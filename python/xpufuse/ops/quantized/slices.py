@@ -1,10 +1,9 @@
 """Plain products with a quantized matrix, which is dequantized a slice at a time."""
 
-from collections.abc import Iterator
-
 from torch import Tensor
 
 from xpufuse.ops.gemm.linear import LINEAR, LinearArgs
+from xpufuse.ops.quantized.adapter import Factors
 from xpufuse.ops.quantized.matrix import QuantizedMatrix
 from xpufuse.runtime.backends import Backend, stock
 from xpufuse.runtime.choice import choose
@@ -14,27 +13,12 @@ from xpufuse.runtime.layout import empty
 MOST_ELEMENTS = 1 << 26
 # A multiple of the layout's panels and runs, and of the vendors' tiles.
 _SLICE_UNIT = 256
-_ALL = slice(None)
-
-Factors = tuple[Tensor, Tensor]  # Of first · secondᵀ.
 
 
-def is_one_slice(matrix: QuantizedMatrix) -> bool:
-    return matrix.rows * matrix.columns <= MOST_ELEMENTS
-
-
-def dequantize(
-    backend: Backend,
-    matrix: QuantizedMatrix,
-    like: Tensor,
-    down: slice = _ALL,
-    across: slice = _ALL,
-) -> Tensor:
-    """matrix[down, across], in the dtype of `like`."""
-    own_rows, own_columns = range(matrix.rows)[down], range(matrix.columns)[across]
-    values = empty(backend, like, (len(own_rows), len(own_columns)))
-    corner = own_rows.start, own_columns.start
-    backend.on(like).dequantize(matrix, *corner, values)
+def dequantize(backend: Backend, matrix: QuantizedMatrix, like: Tensor, *window: range) -> Tensor:
+    """Those rows and columns of the matrix, in the dtype of `like`."""
+    values = empty(backend, like, [len(each) for each in window])
+    backend.on(like).dequantize(matrix, *[each.start for each in window], values)
     return values
 
 
@@ -42,28 +26,29 @@ def multiply(
     backend: Backend,
     x: Tensor,
     matrix: QuantizedMatrix,
-    bias: Tensor | None,
     factors: Factors | None,
-    z: Tensor,
+    out: Tensor,
+    bias: Tensor | None = None,
+    backward: bool = False,
 ) -> None:
-    """z = x · matrixᵀ + bias + the factors' product, which the vendor's epilogue adds."""
-    if factors:
-        stock.linear_into(z, *factors, bias)
-    for part in _slices(matrix.rows, matrix.columns):
-        columns = z[:, part]
-        start = columns if factors else None if bias is None else bias[part]
-        stock.linear_into(columns, x, dequantize(backend, matrix, x, down=part), start)
+    """out = x · matrixᵀ + bias + the factors' product, or in backward with the matrix itself.
 
-
-def multiply_backward(
-    backend: Backend, grad_z: Tensor, matrix: QuantizedMatrix, factors: Factors | None, out: Tensor
-) -> None:
-    """The same with the matrix itself. Its columns are sliced, so no sum is rounded in between."""
+    The slices are columns of `out`, of about equal size, so no sum is rounded in between.
+    """
     if factors:
-        stock.linear_into(out, *factors, None)
-    for part in _slices(matrix.columns, matrix.rows):
-        columns, weight = out[:, part], dequantize(backend, matrix, grad_z, across=part)
-        stock.linear_into(columns, grad_z, weight.t(), columns if factors else None)
+        stock.linear_into(out, *factors, bias)
+    inputs, outputs = range(x.shape[1]), range(out.shape[1])
+    count = -(-len(inputs) * len(outputs) // MOST_ELEMENTS)
+    size = -(-len(outputs) // (count * _SLICE_UNIT)) * _SLICE_UNIT
+    for first in outputs[::size]:
+        part = slice(first, first + size)
+        if backward:
+            weight = dequantize(backend, matrix, x, inputs, outputs[part]).t()
+        else:
+            weight = dequantize(backend, matrix, x, outputs[part], inputs)
+        columns = out[:, part]
+        addend = columns if factors else None if bias is None else bias[part]
+        stock.linear_into(columns, x, weight, addend)
 
 
 def plain_forward(args: LinearArgs, training: bool) -> Tensors:
@@ -72,10 +57,3 @@ def plain_forward(args: LinearArgs, training: bool) -> Tensors:
     if backend is None or implementation is None:
         return LINEAR.reference_forward(args, training)
     return implementation.forward(backend, args, training)
-
-
-def _slices(length: int, width: int) -> Iterator[slice]:
-    """Of about equal size."""
-    count = -(-length * width // MOST_ELEMENTS)
-    size = -(-length // (count * _SLICE_UNIT)) * _SLICE_UNIT
-    return (slice(first, first + size) for first in range(0, length, size))
