@@ -105,10 +105,11 @@ def test_adam_refuses_a_sparse_gradient():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["SGD", "AdamW"])
-def test_a_compiled_step_is_pytorchs(name):
-    (ours, fused), (theirs, stock) = make(xpufuse.optim, name), make(torch.optim, name)
-    compiled = torch.compile(lambda: fused.step(), backend="aot_eager")
+@pytest.mark.parametrize(("name", "foreach"), [("SGD", None), ("AdamW", True)])
+def test_a_compiled_step_is_pytorchs(name, foreach):
+    ours, fused = make(xpufuse.optim, name, foreach=foreach)
+    theirs, stock = make(torch.optim, name)
+    compiled = torch.compile(lambda: fused.step(), backend="aot_eager", fullgraph=True)
     for _ in range(2):
         compiled()
         stock.step()

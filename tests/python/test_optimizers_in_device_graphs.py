@@ -18,7 +18,7 @@ def stream(request, monkeypatch):
     """Of an accelerator that only says whether it is capturing."""
     stream = SimpleNamespace(capturing=False)
     module = getattr(torch, request.param)
-    monkeypatch.setattr(torch, "get_device_module", lambda: module)
+    monkeypatch.setattr(torch, "get_device_module", lambda *_: module)
     monkeypatch.setattr(module, "is_initialized", lambda: True)
     monkeypatch.setattr(
         module, "is_current_stream_capturing", lambda: stream.capturing, raising=False
@@ -81,10 +81,11 @@ def test_only_a_count_on_the_device_is_captured(stream, capturable_from_the_star
     parameter = parameter_with_gradient(device="meta")
     optimizer = xpufuse.optim.Adam([parameter], capturable=capturable_from_the_start)
     (group,) = optimizer.param_groups
-    AdamRule(optimizer, group).state_of(parameter)
+    optimizer.state[parameter] = AdamRule(optimizer, group).first_state(parameter, {})
     group["capturable"] = stream.capturing = True
     if capturable_from_the_start:
-        assert AdamRule(optimizer, group).state_of(parameter)["step"].is_meta
+        AdamRule(optimizer, group)
+        assert optimizer.state[parameter]["step"].is_meta
     else:
         with pytest.raises(RuntimeError, match="would replay one step number"):
             optimizer.step()

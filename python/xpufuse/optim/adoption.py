@@ -6,19 +6,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any, cast
 
-import torch
 from torch.optim import Optimizer
 
 from xpufuse import pickles
 from xpufuse.optim.adam import Adam, AdamW
 from xpufuse.optim.sgd import SGD
-
-# AdamW comes before Adam, from which it derives.
-_FUSED: dict[type[Optimizer], type[Optimizer]] = {
-    torch.optim.SGD: SGD,
-    torch.optim.AdamW: AdamW,
-    torch.optim.Adam: Adam,
-}
 
 
 def adopt(optimizer: Optimizer) -> bool:
@@ -61,10 +53,11 @@ def unwrapped(optimizer: Optimizer) -> Optimizer:
 
 @functools.cache
 def _fused_class(given: Any) -> type[Optimizer] | None:
-    stock = next((each for each in _FUSED if issubclass(given, each)), None)
-    if stock is None:
+    # AdamW comes before Adam, from which it derives.
+    fused = next((each for each in (SGD, AdamW, Adam) if issubclass(given, each._stock)), None)
+    if fused is None:
         return None
-    fused = _FUSED[stock]
+    stock = fused._stock
     if given is stock:
         return fused
     if _without_hooks(given.step) is _without_hooks(fused.step):

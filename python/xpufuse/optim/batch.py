@@ -23,27 +23,28 @@ class Batch:
         self._native = backend.kernels.ParameterBatch(
             device_type(like), like.get_device(), rule.state_names(), rule.counter_name
         )
-        self._unwritten: list[tuple[dict[str, Any], dict[str, Tensor]]] = []
+        self._first_states: list[tuple[dict[str, Any], dict[str, Tensor]]] = []
 
     def add_ready(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
         """Adds those that the kernel takes as they are, and returns the others with a gradient."""
         others: list[Tensor] = self._native.add_ready(parameters, self.rule.optimizer.state)
         return others
 
-    def add(self, parameter: Tensor, gradient: Tensor | Factors, state: dict[str, Any]) -> bool:
+    def add(self, parameter: Tensor, gradient: Tensor | Factors) -> bool:
         """Whether it was added, if need be with its state started or in the parameter's layout."""
+        names = self.rule.state_names()
+        state = self.rule.optimizer.state[parameter] if names else {}
         if self._native.add(parameter, gradient, state, False):
             return True
-        unwritten = self.rule.unwritten_state(parameter, state)
+        first = self.rule.first_state(parameter, state)
         # A checkpoint may come from a model in the other layout.
-        for name in self.rule.state_names():
-            if name not in unwritten:
-                state[name] = _laid_out_like(parameter, name, state[name])
+        for name in () if first else names:
+            state[name] = _laid_out_like(parameter, name, state[name])
         if isinstance(gradient, Tensor):
             gradient = _laid_out_like(parameter, "grad", gradient)
-        added: bool = self._native.add(parameter, gradient, state | unwritten, bool(unwritten))
-        if added and unwritten:
-            self._unwritten.append((state, unwritten))
+        added: bool = self._native.add(parameter, gradient, state | first, bool(first))
+        if added:
+            self._first_states.append((state, first))
         return added
 
     def launch(self, kernel: str = "fused") -> None:
@@ -57,8 +58,8 @@ class Batch:
             if native.device_counters:
                 torch_internals.add_to_each(native.device_counters, 1)
             getattr(backend.kernels, f"{name}_step")(stream, native, options)
-        for state, written in self._unwritten:
-            state.update(written)
+        for state, first in self._first_states:
+            state.update(first)
         # So that autograd notices a graph that saved the old values.
         torch.autograd.graph.increment_version(native.parameters)
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from xpufuse.optim.freed_gradient import SECOND_GRADIENT, SpentGradient, refusal
 from xpufuse.optim.rule import Factors, Rule
@@ -28,12 +27,6 @@ def owner_of(parameter: Tensor | None) -> "EarlySteps | None":
     return _owners.get(id(parameter))
 
 
-class _Weight(NamedTuple):
-    parameter: Tensor
-    group: int
-    hook: RemovableHandle
-
-
 class _Arrival(NamedTuple):
     waiting: Tensor | Factors | None
     settings: tuple[object, ...]
@@ -45,10 +38,10 @@ class EarlySteps:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer: Any = weakref.proxy(optimizer)
         self._trials_left = TRIAL_STEPS
-        self._weights: dict[int, _Weight] = {}
-        self._arrivals: dict[int, _Arrival] = {}
-        self._called: set[int] = set()
-        self._used: set[int] = set()
+        self._groups: dict[Tensor, int] = {}  # The index of each weight's.
+        self._arrivals: dict[Tensor, _Arrival] = {}
+        self._called: set[Tensor] = set()
+        self._used: set[Tensor] = set()
         self._enrol()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -58,15 +51,15 @@ class EarlySteps:
     def note_call(self, parameter: Tensor) -> None:
         """A layer's second call may end in a refusal, so it makes this step a trial."""
         recomputed = torch_internals.is_in_backward()
-        if id(parameter) in self._called and not recomputed:
+        if parameter in self._called and not recomputed:
             self._trials_left = max(self._trials_left, 1)
-        self._called.add(id(parameter))
+        self._called.add(parameter)
 
     def note_use(self, parameter: Tensor) -> None:
         """A layer's second gradient is refused whether or not a kernel takes its size."""
-        if id(parameter) in self._used:
+        if parameter in self._used:
             raise refusal(SECOND_GRADIENT)
-        self._used.add(id(parameter))
+        self._used.add(parameter)
 
     def takes(self, parameter: Tensor, factors: Factors) -> bool:
         """Whether the step needs nothing but these, and no one else wants their product."""
@@ -77,7 +70,7 @@ class EarlySteps:
         return not self._trials_left or sum(map(Tensor.numel, factors)) < parameter.numel()
 
     def arrive(self, parameter: Tensor, gradient: Tensor | Factors) -> None:
-        if id(parameter) in self._arrivals:
+        if parameter in self._arrivals:
             raise refusal(SECOND_GRADIENT)
         rule = self._rule(parameter)
         waiting: Tensor | Factors | None = None
@@ -88,7 +81,7 @@ class EarlySteps:
             waiting = Factors(*(factor.detach().clone() for factor in gradient))
         else:
             waiting = gradient
-        self._arrivals[id(parameter)] = _Arrival(waiting, _settings(rule))
+        self._arrivals[parameter] = _Arrival(waiting, _settings(rule))
         parameter.grad = SpentGradient(parameter)
 
     def finish(self, has_closure: bool) -> None:
@@ -96,15 +89,13 @@ class EarlySteps:
         if has_closure:
             raise refusal("optimizer.step() takes no closure; call backward() before it")
         try:
-            for key, arrival in self._arrivals.items():
-                parameter = self._weights[key].parameter
+            for parameter, arrival in self._arrivals.items():
                 if not isinstance(parameter.grad, SpentGradient):
                     raise refusal("a gradient was cleared or replaced after backward()")
                 if arrival.settings != _settings(self._rule(parameter)):
                     raise refusal("the rate or another setting changed after backward()")
-            for key, arrival in self._arrivals.items():
+            for parameter, arrival in self._arrivals.items():
                 if arrival.waiting is not None:
-                    parameter = self._weights[key].parameter
                     step_parameter(self._rule(parameter), parameter, arrival.waiting)
             if self._arrivals and self._trials_left:
                 self._trials_left -= 1
@@ -114,42 +105,39 @@ class EarlySteps:
 
     def close(self) -> None:
         self._forget_arrivals()
-        for key, weight in self._weights.items():
-            weight.hook.remove()
-            if _owners.get(key) is self:
-                del _owners[key]
+        for parameter in self._groups:
+            if owner_of(parameter) is self:
+                del _owners[id(parameter)]
+                _remove_hook(parameter)
 
     def _enrol(self) -> None:
         """Takes on the weights that are new to the optimizer, or no longer frozen."""
         for index, group in enumerate(self._optimizer.param_groups):
             for parameter in group["params"]:
-                key = id(parameter)
-                if key in self._weights or parameter.dim() < 2 or not parameter.requires_grad:
+                if parameter in self._groups or parameter.dim() < 2 or not parameter.requires_grad:
                     continue
                 if type(parameter) in PLAIN_TYPES:
-                    hook = _hook_of(parameter)
-                    self._weights[key], _owners[key] = _Weight(parameter, index, hook), self
+                    _remove_hook(parameter)  # An earlier optimizer's would count as a user's.
+                    parameter.register_post_accumulate_grad_hook(_after_accumulation)
+                    self._groups[parameter], _owners[id(parameter)] = index, self
 
     def _forget_arrivals(self) -> None:
-        for key in self._arrivals:
-            self._weights[key].parameter.grad = None
+        for parameter in self._arrivals:
+            parameter.grad = None
         self._arrivals.clear()
         self._called.clear()
         self._used.clear()
 
     def _rule(self, parameter: Tensor) -> Rule:
-        group = self._optimizer.param_groups[self._weights[id(parameter)].group]
+        group = self._optimizer.param_groups[self._groups[parameter]]
         rule: Rule = self._optimizer._rule_type(self._optimizer, group)
         return rule
 
 
-def _hook_of(parameter: Tensor) -> RemovableHandle:
-    # An earlier optimizer's would count as someone watching.
+def _remove_hook(parameter: Tensor) -> None:
     hooks = torch_internals.accumulation_hooks(parameter)
     for key in [key for key, hook in hooks.items() if hook is _after_accumulation]:
         del hooks[key]
-    handle: RemovableHandle = parameter.register_post_accumulate_grad_hook(_after_accumulation)
-    return handle
 
 
 def _after_accumulation(parameter: Tensor) -> None:
@@ -169,7 +157,7 @@ def _is_watched(parameter: Tensor) -> bool:
 
 def _settings(rule: Rule) -> tuple[object, ...]:
     """Reading a rate that is on the device would wait for it."""
-    values = (rule.group[name] for name in rule.setting_names)
+    values = map(rule.group.get, rule.optimizer.defaults)
     return tuple(
         torch_internals.version(each) if isinstance(each, Tensor) else each for each in values
     )

@@ -53,7 +53,7 @@ def linear(
         produce, shape = partial(linear, x, weight, bias), (*x.shape[:-1], weight.shape[0])
         return followed_by("linear", produce, shape, activation, residual, then)
 
-    weight, left, right = _hand_over(weight, x.shape[:-1].numel())
+    weight, left, right = each_time(_Handover.apply)(weight, x.shape[:-1].numel())
     name = arguments.activation_name("linear", activation)
     args = FactoredArgs(x, weight, bias, left, right, residual, name)
     if _is_plain_fp32(args) and (choice := choose(_FACTORED, args)).implementation:
@@ -116,15 +116,11 @@ def _is_plain_fp32(args: FactoredArgs) -> bool:
     )
 
 
-@each_time
-def _hand_over(weight: Tensor, count: int) -> Tensors:
-    """The weight, and placeholders for two factors of that many rows."""
-    found: Tensors = _Handover.apply(weight, count)
-    return found
-
-
 class _Handover(torch.autograd.Function):
-    """Its backward follows the layer's, which needs the weight from before the step."""
+    """Gives the weight, and placeholders for two factors of `count` rows.
+
+    Its backward follows the layer's, which needs the weight from before the step.
+    """
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, count: int) -> Tensors:

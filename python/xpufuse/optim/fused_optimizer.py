@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch.optim import Optimizer
 
-from xpufuse.optim.rule import Rule
+from xpufuse.optim.rule import STOCK_STEPS, Rule
 from xpufuse.optim.stepping import step_group
 from xpufuse.runtime.torch_internals import has_step_hooks, is_profiling
 
@@ -18,6 +18,7 @@ class FusedOptimizer(Optimizer):
     """PyTorch's profiler scopes cost more than a small model's step, so idle ones are skipped."""
 
     _rule_type: ClassVar[type[Rule]]
+    _stock: ClassVar[type[Optimizer]]
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Takes an optional closure, and returns its loss."""
@@ -44,8 +45,12 @@ def _step(optimizer: FusedOptimizer, closure: Callable[[], Any] | None = None) -
     if closure is not None:
         with torch.enable_grad():
             loss = closure()
-    for group in optimizer.param_groups:
-        step_group(optimizer._rule_type(optimizer, group))
+    if torch.compiler.is_compiling():  # Dynamo knows PyTorch's own step.
+        with torch.set_grad_enabled(optimizer.defaults["differentiable"]):
+            STOCK_STEPS[optimizer._stock](optimizer)
+    else:
+        for group in optimizer.param_groups:
+            step_group(optimizer._rule_type(optimizer, group), group["params"])
     return loss
 
 

@@ -1,17 +1,18 @@
 """What an optimizer tells the machinery that steps it."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+from torch.optim import SGD, Adam, AdamW
 
 from xpufuse import functional
 from xpufuse.runtime import torch_internals
 
-# A parameter, its gradient, and its entry in optimizer.state.
-Slot = tuple[Tensor, Tensor, dict[str, Any]]
+# Without the wrappers that run hooks and set the gradient mode.
+STOCK_STEPS = {kind: inspect.unwrap(kind.step) for kind in (SGD, Adam, AdamW)}
 
 
 class Factors(NamedTuple):
@@ -29,33 +30,27 @@ class Rule(ABC):
     """One optimizer's step, for one parameter group."""
 
     name: str
-    # The entries of a group that decide the step.
-    setting_names: Sequence[str]
     # The entry of a parameter's state that counts its steps.
     counter_name: str | None = None
 
-    def __init__(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> None:
-        self.optimizer = optimizer
-        self.group = group
-
-    @abstractmethod
-    def state_of(self, parameter: Tensor) -> dict[str, Any]: ...
+    def __init__(self, optimizer: Any, group: dict[str, Any]) -> None:
+        self.optimizer, self.group = optimizer, group
 
     @abstractmethod
     def state_names(self) -> tuple[str, ...]:
         """The state tensors, in the order of the C++ Parameter::state."""
 
-    def unwritten_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
-        """Memory for the state that is missing, and that a first step writes without reading."""
-        return {}
+    @abstractmethod
+    def first_state(self, parameter: Tensor, state: dict[str, Any]) -> dict[str, Tensor]:
+        """What a parameter's first step adds to its state. For a later step, nothing."""
 
     @abstractmethod
     def options(self) -> tuple[float | bool, ...]:
         """The fields of the C++ options."""
 
-    @abstractmethod
-    def reference(self, slots: Sequence[Slot]) -> None: ...
-
-    def scaler_state(self) -> dict[str, Any]:
-        """What GradScaler leaves on an optimizer that was made with fused=True."""
-        return {name: getattr(self.optimizer, name, None) for name in ("grad_scale", "found_inf")}
+    def reference(self, parameters: Sequence[Tensor], state: Mapping[Tensor, Any]) -> None:
+        """PyTorch's own step, on a stand-in for the optimizer that has only these parameters."""
+        part = object.__new__(self.optimizer._stock)
+        groups = [self.group | {"params": parameters}]
+        vars(part).update(vars(self.optimizer), param_groups=groups, state=state)
+        STOCK_STEPS[type(part)](part)

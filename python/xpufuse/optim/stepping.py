@@ -1,13 +1,15 @@
 """Shares a parameter group between the back ends' kernels and PyTorch's own step."""
 
+import copy
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from xpufuse import recording
 from xpufuse.optim.batch import Batch
-from xpufuse.optim.rule import Factors, Rule, Slot
+from xpufuse.optim.rule import Factors, Rule
 from xpufuse.runtime import backends, deferred_checks
 from xpufuse.runtime.backends import Backend, backend_for
 from xpufuse.runtime.eligibility import MOST_DIMENSIONS, device_type, is_observed, why_not_plain
@@ -15,8 +17,9 @@ from xpufuse.runtime.finite import RETIRED, is_finite, is_kernel_at_fault, retir
 from xpufuse.switches import switches
 
 
-def step_group(rule: Rule) -> None:
-    parameters, objection = rule.group["params"], _why_not_group(rule)
+def step_group(rule: Rule, parameters: Sequence[Tensor]) -> None:
+    """Steps those of the rule's group."""
+    objection = _why_not_group(rule)
     batches: dict[torch.device, Batch] = {}
     # In a warm step, this takes every parameter with one native call for each device.
     while not objection and parameters and (device := parameters[0].device) not in batches:
@@ -27,8 +30,7 @@ def step_group(rule: Rule) -> None:
         parameters = batches[device].add_ready(parameters)
     if parameters:
         with torch.set_grad_enabled(rule.optimizer.defaults.get("differentiable", False)):
-            found = [(each, grad) for each in parameters if (grad := each.grad) is not None]
-            _share_out(rule, found, objection, batches)
+            _share_out(rule, parameters, objection, batches)
     for batch in batches.values():
         batch.launch()
 
@@ -36,62 +38,59 @@ def step_group(rule: Rule) -> None:
 def step_parameter(rule: Rule, parameter: Tensor, gradient: Tensor | Factors) -> None:
     """Factors are for a contiguous fp32 matrix, and a product that has a kernel."""
     deferred_checks.finish()
-    batches: dict[torch.device, Batch] = {}
-    _share_out(rule, [(parameter, gradient)], _why_not_group(rule), batches)
-    for batch in batches.values():
-        batch.launch("from factors" if isinstance(gradient, Factors) else "fused")
+    if isinstance(gradient, Factors):
+        backend = _why_not_group(rule) or _backend_of(rule, parameter, parameter)
+        if not (isinstance(backend, str) or switches.check_finite):
+            batch = Batch(rule, backend, parameter)
+            if batch.add(parameter, gradient):
+                return batch.launch("from factors")
+        gradient = gradient.product()
+    parameter.grad = gradient
+    step_group(rule, [parameter])
 
 
 def _share_out(
-    rule: Rule,
-    gradients: Sequence[tuple[Tensor, Tensor | Factors]],
-    objection: str | None,
-    batches: dict[torch.device, Batch],
+    rule: Rule, parameters: Sequence[Tensor], objection: str | None, batches: dict[Any, Batch]
 ) -> None:
     """Adds each parameter to its device's batch, and gives the rest PyTorch's step."""
-    declined: dict[str, list[Slot]] = {}
-    for parameter, gradient in gradients:
-        state = rule.state_of(parameter)
-        backend = objection or _backend_of(rule, parameter, gradient)
-        if not (isinstance(backend, str) or switches.check_finite):
-            if parameter.device not in batches:
-                batches[parameter.device] = Batch(rule, backend, parameter)
-            if batches[parameter.device].add(parameter, gradient, state):
-                continue
-        slot = parameter, gradient.product() if isinstance(gradient, Factors) else gradient, state
+    declined: dict[str, list[Tensor]] = {}
+    for parameter in parameters:
+        if (grad := parameter.grad) is None:
+            continue
+        backend = objection or _backend_of(rule, parameter, grad)
         if isinstance(backend, str):
-            declined.setdefault(backend, []).append(slot)
-        elif not (switches.check_finite and _step_checked(Batch(rule, backend, parameter), slot)):
-            declined.setdefault("the state is not in PyTorch's usual form", []).append(slot)
-    for reason, slots in declined.items():
-        if not torch.compiler.is_compiling():
-            recording.announce(recording.Call(rule.name, "torch", "reference", {"fused": reason}))
-        rule.reference(slots)
+            declined.setdefault(backend, []).append(parameter)
+            continue
+        batch = batches.get(parameter.device) or Batch(rule, backend, parameter)
+        if not batch.add(parameter, grad):
+            declined.setdefault("the state is not in PyTorch's usual form", []).append(parameter)
+        elif switches.check_finite:
+            _launch_checked(batch, parameter)
+        else:
+            batches[parameter.device] = batch
+    for reason, own in declined.items():
+        recording.announce(recording.Call(rule.name, "torch", "reference", {"fused": reason}))
+        rule.reference(own, rule.optimizer.state)
 
 
-def _step_checked(batch: Batch, slot: Slot) -> bool:
-    """Steps one parameter if the batch takes it, and keeps a copy for PyTorch to redo that."""
-    rule, (parameter, grad, state) = batch.rule, slot
-
-    def results(of: Slot) -> list[Tensor]:
-        return [of[0], *(of[2][name] for name in rule.state_names())]
-
-    if not batch.add(*slot):
-        return False
-    copies = {name: v.clone() if isinstance(v, Tensor) else v for name, v in state.items()}
-    before = parameter.detach().clone(), grad, copies
+def _launch_checked(batch: Batch, parameter: Tensor) -> None:
+    """Steps a batch of one parameter, and keeps a copy on which PyTorch can redo that."""
+    rule, twin = batch.rule, parameter.detach().clone()
+    state = rule.optimizer.state.get(parameter, {})
+    twin.grad, twins_state = parameter.grad, copy.deepcopy(state)
     batch.launch()
-    if not all(map(is_finite, results(slot))):
-        rule.reference([before])
-        if is_kernel_at_fault(results(slot), results(before)):
+    ours = [parameter, *(state[name] for name in rule.state_names())]
+    if not all(map(is_finite, ours)):
+        rule.reference([twin], {twin: twins_state})
+        theirs = [twin, *(twins_state[name] for name in rule.state_names())]
+        if is_kernel_at_fault(ours, theirs):
             retire(batch.backend, rule.name, "fused")
-            for ours, theirs in zip(results(slot), results(before), strict=True):
-                ours.copy_(theirs)
-    return True
+            for tensor, value in zip(ours, theirs, strict=True):
+                tensor.copy_(value)
 
 
 def _why_not_group(rule: Rule) -> str | None:
-    group = rule.group
+    group, optimizer = rule.group, rule.optimizer
     if is_observed():
         return "a dispatch mode is active"
     if group.get("differentiable"):
@@ -101,14 +100,13 @@ def _why_not_group(rule: Rule) -> str | None:
             return "the rate or a beta is on the device, and reading it would wait"
     if group.get("capturable") and any(parameter.is_cpu for parameter in group["params"]):
         return "the step is capturable, but a parameter is on the CPU"
-    if any(value is not None for value in rule.scaler_state().values()):
+    if any(getattr(optimizer, name, None) is not None for name in ("grad_scale", "found_inf")):
         return "with fused=True, GradScaler leaves the unscaling to PyTorch's step"
     return None
 
 
-def _backend_of(rule: Rule, parameter: Tensor, gradient: Tensor | Factors) -> Backend | str:
+def _backend_of(rule: Rule, parameter: Tensor, grad: Tensor) -> Backend | str:
     """The back end whose kernel can step the parameter, or why none can."""
-    grad = parameter if isinstance(gradient, Factors) else gradient
     if reason := why_not_plain((parameter, grad)):
         return reason
     if grad.dtype != parameter.dtype or grad.device != parameter.device or grad.is_neg():
