@@ -1,6 +1,6 @@
 """Every private name of torch that we use. Dynamo's are in capture/dynamo.py."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import CodeType
@@ -294,6 +294,12 @@ def unobserved() -> Iterator[None]:
     """Hides the block from dispatch modes and from torch.func's transforms."""
     with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         yield
+
+
+def run_engine(ends: Iterable[Tensor], grads: Iterable[Tensor], leaves: Iterable[Tensor]) -> Any:
+    """autograd.grad() with retain_graph and allow_unused, which a function mode follows inside."""
+    run: Any = torch.autograd.graph._engine_run_backward
+    return run((*ends,), (*grads,), True, False, (*leaves,), True, accumulate_grad=False)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from xpufuse.capture.replay.arena import Lease
 from xpufuse.capture.replay.conditions import settings, why_not_now
-from xpufuse.capture.replay.recording import Pass, Recording
+from xpufuse.capture.replay.copies import empty_as
+from xpufuse.capture.replay.recording import Grads, Pass, Recording
 from xpufuse.runtime.backends import device_graphs
 from xpufuse.runtime.eligibility import PLAIN_TYPES
 from xpufuse.runtime.gradients import added
@@ -20,12 +21,13 @@ from xpufuse.runtime.torch_internals import (
     retains_graph,
 )
 
-Grads = Sequence[Tensor | None]
 # Records a backward pass, or else takes note of why it could not.
 Attempt = Callable[[Callable[[], Pass]], Pass | None]
 
 # For the layouts of the incoming gradients, and the addresses to which FSDP gathers the weights.
 MOST_BACKWARD_PASSES = 8
+# The later ones copy even large gradients, in case their addresses never settle.
+MOST_WITH_DESTINATIONS = 6
 
 _NOTHING = torch.empty(0, device="cpu")
 
@@ -43,22 +45,31 @@ class Call:
 
     def backward(self, grads: Grads, kept: Sequence[Tensor]) -> Grads | None:
         """By a replay, if one will do."""
-        recording, arena = self.recording, self.recording.arena
         self.is_differentiated |= torch.is_grad_enabled()
         if torch.is_grad_enabled() or why_not_now() or not all(map(_is_plain, grads)):
             return None
+        fresh = [*map(empty_as, self.recording.large)]
+        with device_graphs.lock:
+            found = self._pass_for(grads, kept, fresh)
+            return found and [fresh[x] if type(x) is int else x for x in found.run(grads)]
+
+    def _pass_for(self, grads: Grads, kept: Sequence[Tensor], fresh: list[Tensor]) -> Pass | None:
+        recording, arena = self.recording, self.recording.arena
         layouts = [each if each is None else each.stride() for each in grads]
         key = self.stream(), settings(), *layouts, *map(Tensor.data_ptr, kept)
+        addresses = [*map(Tensor.data_ptr, fresh)]
         is_last = not (retains_graph() or self.is_differentiated)
-        with device_graphs.lock:
-            for known, each in recording.backwards:
-                if known == key and each.may_run(arena) and (is_last or each.after is None):
-                    return each.run(grads)
-            if arena.is_retired or len(recording.backwards) >= MOST_BACKWARD_PASSES:
-                return None
-            if new := self.attempt(partial(recording.record_backward, grads, kept, is_last)):
-                recording.backwards.append((key, new))
-            return new and new.run(grads)
+        for known, written, each in recording.backwards:
+            is_safe = each.may_run(arena) and (is_last or each.after is None)
+            if known == key and written in (addresses, []) and is_safe:
+                return each
+        if arena.is_retired or len(recording.backwards) >= MOST_BACKWARD_PASSES:
+            return None
+        if len(recording.backwards) >= MOST_WITH_DESTINATIONS:
+            fresh, addresses = [], []
+        if new := self.attempt(partial(recording.record_backward, grads, kept, fresh, is_last)):
+            recording.backwards.append((key, addresses, new))
+        return new
 
 
 class Replayed(torch.autograd.Function):

@@ -6,11 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from xpufuse.runtime.backends.device_graphs import unowned
 from xpufuse.runtime.torch_internals import multiply_each
 
 # From this many tensors on, one launch for them all is quicker.
 FEWEST_IN_A_BATCH = 3
+# Copying a larger gradient takes the device longer than the host takes to call its layer.
+LARGE_GRADIENT_BYTES = 32 * 2**20
 
 
 def distinct(tensor: Tensor) -> Tensor:
@@ -72,3 +76,30 @@ class Outlet:
             source, results[at] = results[at], empty_as(results[at])
             distinct(results[at]).copy_(distinct(source))
         return results
+
+
+class Destinations(TorchFunctionMode):
+    """Ordinary tensors, which our operators are given in place of new ones of the same layout.
+
+    A gradient that is made in one needs no copy. Its recording serves while the allocator gives
+    each step's tensors the same addresses, as it soon does.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._unclaimed = list(tensors)
+        self._positions = {_place(each): at for at, each in enumerate(tensors)}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.new_empty_strided and not kwargs:
+            like, shape, strides = args
+            for at, each in enumerate(self._unclaimed):
+                if _place(each)[1:] == (like.dtype, (*shape,), (*strides,)):
+                    return unowned(self._unclaimed.pop(at))
+        return func(*args, **(kwargs or {}))
+
+    def position_or_alias(self, result: Tensor) -> int | Tensor:
+        return self._positions.pop(_place(result), unowned(result))
+
+
+def _place(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.dtype, (*tensor.shape,), tensor.stride()

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from xpufuse.capture.dynamo import active_ddp
+from xpufuse.capture.replay import copies
 from xpufuse.capture.replay.extraction import (
     extract,
     hand_on_bases,
@@ -27,8 +28,12 @@ from xpufuse.runtime.backends import device_graphs
 FEWEST_KERNELS = 3
 # A segment hands over all its gradients at once, and DDP can overlap only with what follows.
 MOST_GRADIENT_BYTES = 64 * 2**20
-# Copying more than this for a single call would take the device longer than the host takes to call.
-MOST_BYTES_OF_A_CALL = 32 * 2**20
+# Without DDP it may have this many large layers, whose gradients are not copied.
+MOST_LARGE_LAYERS = 6
+# A layer keeps the device busy for longer than the host takes to call it, if its parameters are
+# more than this, or if they are large and its output is not small beside them.
+MOST_BYTES_OF_A_CALL = 128 * 2**20
+SMALL_OUTPUT = 1 / 16
 
 # Equal to no node's roots.
 _ENDED: frozenset[object] = frozenset({None})
@@ -85,9 +90,7 @@ def _runs(
     for node in graph.nodes:
         if is_input(node) or node.op == "output":
             continue
-        reason = why_not_node(node, device) or _why_not_write(node, run)
-        if not reason and _bytes(_trained_by(node)) > MOST_BYTES_OF_A_CALL:
-            reason = "its parameters are so large that copying their gradients would cost more"
+        reason = why_not_node(node, device) or _why_not_write(node, run) or _why_not_size(node)
         parts_ways = bool(shared_roots and roots[node]) and roots[node] != shared_roots
         if reason or (parts_ways and not unpacks(node)):
             yield run
@@ -103,8 +106,12 @@ def _runs(
 
 def _by_size(run: list[Node]) -> Iterator[list[Node]]:
     """Cuts where the fewest tensors cross, among the places that leave a segment half full."""
-    ddp = active_ddp()
-    limit = MOST_GRADIENT_BYTES if ddp is None else min(MOST_GRADIENT_BYTES, ddp.bucket_bytes_cap)
+    limit = MOST_GRADIENT_BYTES
+    largest = max((_bytes(_trained_by(node)) for node in run), default=0)
+    if (ddp := active_ddp()) is not None:
+        limit = min(limit, ddp.bucket_bytes_cap)
+    elif largest > copies.LARGE_GRADIENT_BYTES:
+        limit = MOST_LARGE_LAYERS * largest
     start = 0
     while start < len(run):
         trained: set[Node] = set()
@@ -150,6 +157,16 @@ def _roots(graph: Graph) -> dict[Node, frozenset[Node]]:
 
 def _bytes(nodes: set[Node]) -> int:
     return sum(hint(example(each).numel()) * example(each).element_size() for each in nodes)
+
+
+def _why_not_size(node: Node) -> str | None:
+    size = _bytes(_trained_by(node))
+    if size <= copies.LARGE_GRADIENT_BYTES:
+        return None
+    is_linear = "linear" in node.meta.get("producer", "") and isinstance(example(node), Tensor)
+    if is_linear and _bytes({node}) <= SMALL_OUTPUT * size and size <= MOST_BYTES_OF_A_CALL:
+        return None
+    return "its parameters are so large that the device is the slower side"
 
 
 def _why_not_write(node: Node, run: Sequence[Node]) -> str | None:

@@ -2,22 +2,25 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from xpufuse.capture.replay import copies
 from xpufuse.capture.replay.arena import Arena
-from xpufuse.capture.replay.copies import Inlet, Outlet, empty_as
+from xpufuse.capture.replay.copies import Destinations, Inlet, Outlet, empty_as
 from xpufuse.capture.replay.saved import Saver
 from xpufuse.runtime.backends.device_graphs import CannotRecord, Graph, bytes_spanned, unowned
 from xpufuse.runtime.eligibility import why_not_plain
-from xpufuse.runtime.torch_internals import storage_identity, untracked_view, version
+from xpufuse.runtime.torch_internals import run_engine, storage_identity, untracked_view, version
 
 # With a larger input or output, the kernels outlast the host's work, and the copies would only add.
 MOST_COPIED_BYTES = 64 * 2**20
+
+Grads = Sequence[Tensor | None]
 
 _CONSTANTS = (bool, int, float, type(None), torch.Size, torch.dtype, torch.device)
 _numbers = itertools.count()
@@ -52,7 +55,8 @@ class Recording:
     ) -> None:
         self.arena, self.number = arena, next(_numbers)
         self.latest_call = 0
-        self.backwards: list[tuple[Hashable, Pass]] = []
+        # Each with its signature, and the addresses of the gradients that it does not copy.
+        self.backwards: list[tuple[Hashable, list[int], Pass]] = []
         tensors = [each for each in args if isinstance(each, Tensor)]
         if reason := why_not_plain(tensors, range(len(tensors))):
             raise CannotRecord(reason)
@@ -107,26 +111,30 @@ class Recording:
         reached = _leaves_behind(self.ends)
         self.inputs = [at for at, each in leaves.items() if id(each) in reached]
         self.leaves = [leaves[at] for at in self.inputs]
+        weights = (leaves[at] for at in self.inputs if at in pinned)
+        self.large = [each for each in weights if each.nbytes > copies.LARGE_GRADIENT_BYTES]
         for at in self.inputs:
             leaves[at].data = targets.get(at, leaves[at])
         return targets, [unowned(x) if isinstance(x, Tensor) else x for x in results]
 
     def record_backward(
-        self, grads: Sequence[Tensor | None], kept: Sequence[Tensor], is_last: bool
+        self, grads: Grads, kept: Sequence[Tensor], fresh: Sequence[Tensor], is_last: bool
     ) -> Pass:
-        """Like PyTorch's own, the last one reuses each saved tensor's memory after reading it."""
+        """A gradient that is made in one of `fresh` comes out as its position there.
 
-        def run() -> tuple[dict[int, Tensor], list[Tensor | None]]:
+        Like PyTorch's own, the last pass reuses each saved tensor's memory after reading it.
+        """
+
+        def run() -> tuple[dict[int, Tensor], list[Tensor | int | None]]:
             seeds = {at: empty_as(each) for at, each in enumerate(grads) if each is not None}
-            ends = [self.ends[at] for at in seeds]
-            found = torch.autograd.grad(
-                ends, self.leaves, [*seeds.values()], retain_graph=True, allow_unused=True
-            )
+            destinations = Destinations(fresh)
+            with destinations if fresh else nullcontext():
+                found = run_engine([self.ends[at] for at in seeds], seeds.values(), self.leaves)
             if any(each is not None and each.layout != torch.strided for each in found):
                 raise CannotRecord("a gradient is sparse")
             plain = [each if each is None else each.resolve_conj().resolve_neg() for each in found]
             targets = {at: unowned(each) for at, each in seeds.items()}
-            return targets, [None if each is None else unowned(each) for each in plain]
+            return targets, [x if x is None else destinations.position_or_alias(x) for x in plain]
 
         arena = self.arena
         pool, after, freed = arena.scratch, None, {}
