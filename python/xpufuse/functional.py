@@ -1,9 +1,8 @@
 """torch.nn.functional's operators, with an activation, a residual and further steps fused in."""
 
 from xpufuse.ops.attention.dense import scaled_dot_product_attention
-from xpufuse.ops.attention.paged import paged_attention
 from xpufuse.ops.attention.paged_cache import write_paged_cache
-from xpufuse.ops.attention.varlen import varlen_attention
+from xpufuse.ops.attention.varlen import paged_attention, varlen_attention
 from xpufuse.ops.conv.conv import conv1d, conv2d, conv3d
 from xpufuse.ops.elementwise.embedding import embedding
 from xpufuse.ops.elementwise.pointwise import pointwise

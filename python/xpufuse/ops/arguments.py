@@ -1,6 +1,7 @@
 """Checks and conversions that every operator's arguments go through."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,11 +9,29 @@ from torch import Tensor
 from xpufuse.errors import ArgumentError
 from xpufuse.ops.activations import ACTIVATIONS
 from xpufuse.runtime.eligibility import KERNEL_DTYPES
-from xpufuse.runtime.recorder import deciding
+from xpufuse.runtime.operator import A
 
 
-def describe(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)} on {tensor.device}"
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)} on {value.device}"
+    return repr(list(value) if isinstance(value, torch.Size) else value)
+
+
+def refusal(
+    operator: str, name: str, value: object, must: str, /, **others: object
+) -> ArgumentError:
+    """As in "softmax: dim is 4 but must be a dimension of x (x is [2, 3])"."""
+    context = ", ".join(f"{other} is {describe(each)}" for other, each in others.items())
+    problem = f"{operator}: {name} is {describe(value)} but must {must}"
+    return ArgumentError(f"{problem} ({context})" if others else problem)
+
+
+def replaced(args: A, **changes: Any) -> A:
+    """As a named tuple's _replace(), which Dynamo cannot trace in torch 2.5."""
+    kind: Any = type(args)
+    changed: A = kind(*[changes.get(name, args[at]) for at, name in enumerate(kind._fields)])
+    return changed
 
 
 def as_float(number: float) -> float:
@@ -20,16 +39,27 @@ def as_float(number: float) -> float:
     return number if isinstance(number, float) else float(number)
 
 
+def padded(shape: Sequence[int], rank: int) -> tuple[int, ...]:
+    return *[1] * (rank - len(shape)), *shape
+
+
+def broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
+    """The shape of their sum, if any. torch.broadcast_shapes would import the compiler."""
+    pairs = [*zip(padded(first, len(second)), padded(second, len(first)), strict=True)]
+    if any(ours != theirs and ours != 1 and theirs != 1 for ours, theirs in pairs):
+        return None
+    return tuple([theirs if ours == 1 else ours for ours, theirs in pairs])
+
+
 def activation_name(operator: str, activation: str | None) -> str:
     if activation is None:
         return "none"
     if not isinstance(activation, str) or activation not in ACTIVATIONS:
         known = ", ".join(repr(name) for name in ACTIVATIONS if name != "none")
-        raise ArgumentError(f"{operator}: activation is {activation!r} but must be None, {known}")
+        raise refusal(operator, "activation", activation, f"be None, {known}")
     return activation
 
 
-@deciding
 def check_matches(
     operator: str,
     name: str,
@@ -37,50 +67,42 @@ def check_matches(
     x: Tensor,
     shape: Sequence[int] | None = None,
     dtypes: Collection[torch.dtype] | None = None,
+    x_name: str = "x",
 ) -> None:
     """Requires x's device, x's dtype or one of `dtypes`, and `shape` if there is one."""
     if tensor is None:
         return
     if tensor.device != x.device or tensor.dtype not in (dtypes or (x.dtype,)):
-        raise ArgumentError(f"{operator}: {name} is {describe(tensor)} but x is {describe(x)}")
+        other = f"{x_name} is {describe(x)}"
+        raise ArgumentError(f"{operator}: {name} is {describe(tensor)} but {other}")
     if shape is not None and tensor.shape != shape:
-        raise ArgumentError(
-            f"{operator}: {name} is {list(tensor.shape)} but must be {list(shape)} "
-            f"(x is {list(x.shape)})"
-        )
+        raise refusal(operator, name, tensor.shape, f"be {list(shape)}", **{x_name: x.shape})
 
 
-@deciding
 def check_floating(
-    operator: str, name: str, tensor: Tensor | None, x: Tensor, shape: Sequence[int] | None = None
+    operator: str, x: Tensor, shape: Sequence[int] | None = None, /, **tensors: Tensor | None
 ) -> None:
-    """As check_matches(), for any floating-point dtype."""
-    if tensor is None:
-        return
-    dtype = tensor.dtype
-    if not dtype.is_floating_point:
-        raise ArgumentError(f"{operator}: {name} is {describe(tensor)} but must be floating-point")
-    if tensor is not x:
-        check_matches(operator, name, tensor, x, shape, (dtype,))
+    """As check_matches() of each tensor, for any floating-point dtype."""
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            if not tensor.is_floating_point():
+                raise refusal(operator, name, tensor, "be floating-point")
+            check_matches(operator, name, tensor, x, shape, (tensor.dtype,))
 
 
 def object_to_dtype(operator: str, dtype: torch.dtype) -> str | None:
     """Why no kernel writes an output of this dtype, which must be a floating-point one."""
-    if dtype in KERNEL_DTYPES:
-        return None
     if not dtype.is_floating_point:
-        raise ArgumentError(f"{operator}: dtype is {dtype} but must be floating-point")
-    return f"there are no kernels for {dtype}"
+        raise refusal(operator, "dtype", dtype, "be floating-point")
+    return None if dtype in KERNEL_DTYPES else f"there are no kernels for {dtype}"
 
 
 def check_addable(
     operator: str, name: str, tensor: Tensor, x: Tensor, shape: Sequence[int]
 ) -> None:
-    if tensor.device != x.device and tensor.dim() > 0:
-        raise ArgumentError(f"{operator}: {name} is {describe(tensor)} but x is {describe(x)}")
-    # Dynamo in torch 2.5 takes strict=False for True.
-    pairs = zip(reversed(tensor.shape), reversed(shape))  # noqa: B905
-    if any(ours != theirs and ours != 1 and theirs != 1 for ours, theirs in pairs):
+    if tensor.dim() > 0:  # A scalar may be on any device.
+        check_matches(operator, name, tensor, x, None, (tensor.dtype,))
+    if broadcast(tensor.shape, shape) is None:
         raise ArgumentError(
             f"{operator}: {name} is {list(tensor.shape)} but the output is {list(shape)}"
         )

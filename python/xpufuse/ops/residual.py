@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpufuse.ops.arguments import check_addable
+from xpufuse.ops.arguments import check_addable, replaced
 from xpufuse.runtime.dispatch import route
 from xpufuse.runtime.gradients import Tensors
 from xpufuse.runtime.operator import Operator
@@ -30,8 +30,6 @@ def route_with_residual(
         return route(operator, args, objection, originals=originals)[0]
     # PyTorch does the broadcasting and the type promotion.
     check_addable(operator.name, "residual", residual, x, shape)
-    values = [*args]
-    values[operator.inputs] = None
-    rest = operator.arguments(*values)
+    rest = replaced(args, residual=None)
     out: Tensor = route(operator, rest, objection, originals=originals)[0] + residual
     return out

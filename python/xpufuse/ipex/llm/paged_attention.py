@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from xpufuse.errors import ArgumentError
-from xpufuse.ops.attention.paged import paged_attention
 from xpufuse.ops.attention.paged_cache import write_paged_cache
+from xpufuse.ops.attention.varlen import paged_attention
 
 
 class PagedAttention:

@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from xpufuse.errors import ArgumentError
-from xpufuse.ops.arguments import describe
-from xpufuse.ops.attention import arguments as shared
-from xpufuse.ops.attention.arguments import NO_TABLES, UNBOUNDED, AttentionArgs, Window
+from xpufuse.ops.arguments import check_matches, replaced
+from xpufuse.ops.attention.arguments import UNBOUNDED, AttentionArgs, Window, checked_options
 from xpufuse.ops.attention.dropout import draw_seed
 from xpufuse.ops.attention.operator import Attention
 from xpufuse.ops.attention.reference import stock_options
@@ -22,12 +21,7 @@ from xpufuse.runtime.backends import stock
 from xpufuse.runtime.backends.stock_attention import Call, stock_attention
 from xpufuse.runtime.choice import announce_declined
 from xpufuse.runtime.dispatch import register, route
-from xpufuse.runtime.eligibility import (
-    PLAIN_TYPES,
-    any_requires_grad,
-    why_not_plain,
-    why_transformed,
-)
+from xpufuse.runtime.eligibility import any_requires_grad, why_not_plain, why_transformed
 from xpufuse.runtime.plans import prepared
 from xpufuse.runtime.recorder import setting
 from xpufuse.switches import switches
@@ -36,7 +30,6 @@ NAME = "scaled_dot_product_attention"
 _OPERATOR = register(Attention(NAME))
 # On a GPU, a window must hide all but one in so many keys for our kernel to be considered.
 NARROW_WINDOW = 16
-_MASK = (3,)
 
 
 @prepared
@@ -58,28 +51,24 @@ def scaled_dot_product_attention(
     those from i - left to i + right. The mask, `is_causal` and the window all apply together.
     """
     mask = attn_mask
-    if query.is_nested or (type(mask) not in PLAIN_TYPES and _is_bias(mask)):
+    # A CausalBias has no values, and only PyTorch's function knows it.
+    if query.is_nested or (mask is not None and type(mask).__module__ == "torch.nn.attention.bias"):
         if window is not None:
             raise ArgumentError(f"{NAME}: nested tensors and a CausalBias take no window")
         return F.scaled_dot_product_attention(
             query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
 
-    left, right = shared.reach(NAME, window, is_causal)
-    dropout = shared.checked_dropout(NAME, dropout_p)
-    dtype = autocast_dtype(query)
     query, key, value, mask = autocast_all(query, key, value, mask)
-    shared.check_like_query(NAME, "key", key, query)
-    shared.check_like_query(NAME, "value", value, query)
-    if mask is not None and (
-        mask.dtype not in (torch.bool, torch.float32, query.dtype) or mask.device != query.device
-    ):
-        raise ArgumentError(f"{NAME}: attn_mask is {describe(mask)} but query is {describe(query)}")
+    check_matches(NAME, "key", key, query, x_name="query")
+    check_matches(NAME, "value", value, query, x_name="query")
+    mask_dtypes = torch.bool, torch.float32, query.dtype
+    check_matches(NAME, "attn_mask", mask, query, dtypes=mask_dtypes, x_name="query")
     batch = batch_shape(NAME, query, key, value, mask, enable_gqa)
+    options = checked_options(NAME, query, scale, window, is_causal, dropout_p)
+    trains, dropout = any_requires_grad((query, key, value)), options["dropout"]
+    args = AttentionArgs(query, key, value, mask, trains=trains, **options)
 
-    trains = any_requires_grad((query, key, value))
-    rest = *NO_TABLES, shared.scale_for(query, scale), left, right, 0.0, dropout, trains
-    args = AttentionArgs(query, key, value, mask, None, None, None, *rest)
     # PyTorch has no call with a window, where a draw for every pair would undo what it saves.
     draws_as_stock = dropout > 0 and window is None
     objection = why_pytorchs(args, draws_as_stock)
@@ -89,29 +78,21 @@ def scaled_dot_product_attention(
         announce_declined(_OPERATOR, objection)
         return stock_attention(Call(query, key, value, mask, dropout, is_causal, scale, enable_gqa))
 
-    seed = kept = None
     if draws_as_stock and not objection:
         kept = draw_kept(query, weights_shape(query, key, enable_gqa), dropout)
-        kept = (kept if batch is None else kept.expand(*batch, *kept.shape[-2:])).flatten(0, -2)
+        kept = kept if batch is None else kept.expand(*batch, *kept.shape[-2:])
+        args = replaced(args, kept=kept.flatten(0, -2))
     elif dropout and not objection:
-        seed = draw_seed(query)
-    own_dtype, unfused = query.dtype, False
+        args = replaced(args, seed=draw_seed(query))
     if trains and is_stock and not objection:
-        unfused = dropout > 0 or batch is not None or takes_math_path(args)
-    if batch is not None:
-        query, key, value, mask = as_batch(batch, query, key, value, mask)
-
-    args = AttentionArgs(query, key, value, mask, None, seed, kept, *rest, unfused)
+        args = replaced(args, unfused=dropout > 0 or batch is not None or takes_math_path(args))
+    if batch is None:
+        return route(_OPERATOR, args, objection)[0]
     # Autocast would undo as_batch()'s widening.
-    is_widened = dtype is not None and batch is not None
-    with torch.autocast(query.device.type, enabled=False) if is_widened else nullcontext():
-        (out,) = route(_OPERATOR, args, objection)
-    return out if batch is None else out.view(*batch, *out.shape[-2:]).to(own_dtype)
-
-
-def _is_bias(mask: Tensor | None) -> bool:
-    """torch.nn.attention.bias.CausalBias has no values, and only PyTorch's function knows it."""
-    return mask is not None and type(mask).__module__ == "torch.nn.attention.bias"
+    is_autocast = autocast_dtype(query) is not None
+    with torch.autocast(query.device.type, enabled=False) if is_autocast else nullcontext():
+        (out,) = route(_OPERATOR, as_batch(batch, args), objection)
+    return out.view(*batch, *out.shape[-2:]).to(query.dtype)
 
 
 def why_pytorchs(args: AttentionArgs, draws_as_stock: bool) -> str | None:
@@ -122,11 +103,13 @@ def why_pytorchs(args: AttentionArgs, draws_as_stock: bool) -> str | None:
     query, mask = args.x, args.mask
     if mask is not None and mask.requires_grad and torch.is_grad_enabled():
         return "the mask needs a gradient"
-    if objection := why_not_plain((query, args.key, args.value, mask), _MASK) or why_transformed():
+    if objection := why_not_plain((query, args.key, args.value, mask), (3,)) or why_transformed():
         return objection
     if not stock.sdpa_uses_matrix_units(query):
         return None
-    is_ours = switches.force_kernels or _is_narrow(args)
+    left, right, keys = args.left, args.right, args.key.shape[-2]
+    is_narrow = UNBOUNDED not in (left, right) and (left + right + 1) * NARROW_WINDOW <= keys
+    is_ours = switches.force_kernels or is_narrow
     if not (is_ours or (stock.sdpa_has_gaps(query) and takes_math_path(args))):
         return "PyTorch's kernels use the matrix units"
     if draws_as_stock and not takes_math_path(args):
@@ -146,10 +129,3 @@ def takes_math_path(args: AttentionArgs) -> bool:
     except NotImplementedError:  # The device has no fused kernel at all.
         return True
     return choice == SDPBackend.MATH.value
-
-
-def _is_narrow(args: AttentionArgs) -> bool:
-    left, right = args.left, args.right
-    return UNBOUNDED not in (left, right) and (
-        (left + right + 1) * NARROW_WINDOW <= args.key.shape[-2]
-    )

@@ -1,6 +1,7 @@
 """The one operator behind dense, variable-length and paged attention."""
 
 from collections.abc import Collection
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,26 +26,24 @@ class Attention(Operator[AttentionArgs]):
     any_dtype = ("mask", "seed", "kept", *TABLES)
     saved = 2  # The output in fp32, or None to stand for the output itself, and the statistics.
 
-    def __init__(self, name: str, spells_out: bool = False) -> None:
-        self.name, self.spells_out = name, spells_out
+    def __init__(self, name: str) -> None:
+        self.name = name
 
-    def reference(self, args: AttentionArgs) -> Tensors:
+    def reference(self, args: AttentionArgs, spelled_out: bool = False) -> Tensors:
         check_contents(self.name, args)
-        return (attend(args, self.spells_out or torch_internals.is_forward_ad_active()),)
+        return (attend(args, spelled_out or torch_internals.is_forward_ad_active()),)
 
     def reference_forward(self, args: AttentionArgs, training: bool) -> Tensors:
         out, wide, stats = self.empty_results(None, args, training)
         # PyTorch gives no statistics. The plan that declined forward declines backward too.
-        return (
-            *filled((out, wide), self.reference(args) * 2),
-            None if stats is None else stats.fill_(torch.nan),
-        )
+        unknown = None if stats is None else stats.fill_(torch.nan)
+        return *filled((out, wide), self.reference(args) * 2), unknown
 
     def differentiate(
         self, args: AttentionArgs, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
-        twin = Attention(self.name, spells_out=torch.is_grad_enabled())
-        return super(Attention, twin).differentiate(args, saved, grads, needs)
+        reference = partial(self.reference, spelled_out=torch.is_grad_enabled())
+        return self.pull_back(reference, args, grads, needs)
 
     def to_save(self, args: AttentionArgs, results: Tensors) -> Tensors:
         out, wide, stats = results
@@ -113,8 +112,7 @@ class Attention(Operator[AttentionArgs]):
         return kernel, None if objection and not is_dense and is_capturing(x) else objection
 
     def forward(self, backend: Backend, args: AttentionArgs, training: bool) -> Tensors:
-        if not args.is_dense:
-            check_contents(self.name, args)
+        check_contents(self.name, args)
         results = out, wide, stats = self.empty_results(backend, args, training)
         written = out if wide is None else wide
         backend.on(args.x).attention_forward(_fields(args), out=written, stats=stats)
@@ -126,13 +124,8 @@ class Attention(Operator[AttentionArgs]):
         self, backend: Backend, args: AttentionArgs, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
         (out, stats), found = saved, self.empty_gradients(backend, args, needs)
-        backend.on(args.x).attention_backward(
-            _fields(args),
-            out,
-            stats.contiguous(),
-            grads[0],
-            dict(query=found[0], key=found[1], value=found[2]),
-        )
+        named = dict(query=found[0], key=found[1], value=found[2])
+        backend.on(out).attention_backward(_fields(args), out, stats.contiguous(), grads[0], named)
         return found
 
 

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from xpufuse.errors import ArgumentError
-from xpufuse.ops.arguments import describe
+from xpufuse.ops.arguments import check_matches, refusal
 from xpufuse.ops.attention.tables import PADDING_SLOT, check_slots, check_table, is_own_cache
 from xpufuse.runtime.backends import backend_for
 from xpufuse.runtime.choice import Choice
@@ -27,18 +26,14 @@ def write_paged_cache(
     check_table(NAME, "slots", slots, key_cache, "[tokens]")
     for name, new, cache in (("key", key, key_cache), ("value", value, value_cache)):
         if cache.dim() != 4 or cache.shape[:3] != key_cache.shape[:3]:
-            raise ArgumentError(
-                f"{NAME}: {name}_cache is {list(cache.shape)} but both caches must be "
-                "[blocks, heads, block_size, features], and differ only in features"
-            )
+            must = "be [blocks, heads, block_size, features], as the other is but for its features"
+            raise refusal(NAME, f"{name}_cache", cache.shape, must)
         shape = (slots.shape[0], cache.shape[1], cache.shape[3])
-        if new.shape != shape or not (
-            new.dtype == cache.dtype == key.dtype and new.device == cache.device == key.device
-        ):
-            raise ArgumentError(
-                f"{NAME}: {name} is {describe(new)} but must be {list(shape)}, for {shape[0]} "
-                f"slots and a {name}_cache of {describe(cache)}, of one dtype and device"
-            )
+        if new.shape != shape:
+            must = f"be {list(shape)}, for {shape[0]} slots and a cache of {list(cache.shape)}"
+            raise refusal(NAME, name, new.shape, must)
+    for name, tensor in (("value", value), ("key_cache", key_cache), ("value_cache", value_cache)):
+        check_matches(NAME, name, tensor, key, x_name="key")
     tensors = key, value, key_cache, value_cache, slots
     if is_observed() and not why_not_plain(tensors[:4]):
         torch.ops.xpufuse.write_paged_cache(key.detach(), value.detach(), *tensors[2:])

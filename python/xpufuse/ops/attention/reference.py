@@ -35,11 +35,9 @@ def _sequences(args: AttentionArgs) -> Iterator[tuple[AttentionArgs, Tensor | No
     rows = torch.arange(heads * tokens, device=args.x.device).view(heads, tokens)
     pairs = zip(pairwise(starts), _histories(args, args.key), _histories(args, args.value))  # noqa: B905
     for index, ((first, last), key, value) in enumerate(pairs):
-        query, key, value = [
-            each.transpose(0, 1)[None] for each in (args.x[first:last], key, value)
-        ]
+        x, key, value = [each.transpose(0, 1)[None] for each in (args.x[first:last], key, value)]
         slopes = None if args.slopes is None else args.slopes[index]
-        yield args._replace(x=query, key=key, value=value, slopes=slopes), rows[:, first:last]
+        yield args._replace(x=x, key=key, value=value, slopes=slopes), rows[:, first:last]
 
 
 def _histories(args: AttentionArgs, stored: Tensor) -> Iterator[Tensor]:
@@ -66,9 +64,8 @@ def _attend_dense(
         if mask is not None and is_narrow and any_requires_grad((key, value)):
             return attend_by_key_head(args, mask)
         key, value, grouped = _for_each_head(query, key), _for_each_head(query, value), False
-    return stock_attention(
-        Call(query, key, value, mask, args.dropout, is_causal, args.scale, grouped)
-    )
+    call = Call(query, key, value, mask, args.dropout, is_causal, args.scale, grouped)
+    return stock_attention(call)
 
 
 def stock_options(args: AttentionArgs, offset: int = 0) -> tuple[Tensor | None, bool, bool]:
@@ -106,11 +103,10 @@ def attend_by_key_head(args: AttentionArgs, mask: Tensor) -> Tensor:
         mask = mask.expand(-1, own_heads * group, queries, keys)
         mask = mask.reshape(mask.shape[0], own_heads, group * queries, keys)
     query = args.x.reshape(batch, key_heads, group * queries, features)
-    out = stock_attention(
-        Call(query, args.key, args.value, mask, args.dropout, False, args.scale, False)
-    )
+    call = Call(query, args.key, args.value, mask, args.dropout, False, args.scale, False)
+    out = torch.unflatten(stock_attention(call), 2, (group, queries))
     # Tokens before heads, as PyTorch's kernel lays them out.
-    return torch.unflatten(out, 2, (group, queries)).movedim(3, 1).flatten(2, 3).transpose(1, 2)
+    return out.movedim(3, 1).flatten(2, 3).transpose(1, 2)
 
 
 def _is_triangle(args: AttentionArgs) -> bool:
@@ -118,7 +114,7 @@ def _is_triangle(args: AttentionArgs) -> bool:
 
 
 def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:
-    if shared.dim() > 2 and _is_grouped(query, shared):
+    if min(query.dim(), shared.dim()) > 2 and _is_grouped(query, shared):
         return shared.repeat_interleave(query.shape[-3] // shared.shape[-3], -3)
     return shared
 
@@ -134,10 +130,8 @@ def _bias(args: AttentionArgs, offset: int) -> Tensor | None:
     mask, left, right = args.mask, args.left, args.right
     if left == UNBOUNDED and right == UNBOUNDED and args.slopes is None:
         return mask
-    queries, keys = [
-        torch.arange(each.shape[-2], device=each.device) for each in (args.x, args.key)
-    ]
-    ahead = keys - (queries[:, None] + offset)
+    queries = torch.arange(args.x.shape[-2], device=args.x.device)
+    ahead = torch.arange(args.key.shape[-2], device=args.x.device) - (queries[:, None] + offset)
     if args.slopes is not None:
         wide = torch.promote_types(args.x.dtype, torch.float32)
         mask = (-args.slopes.to(wide)[:, None, None] * ahead.abs())[None]
@@ -154,8 +148,7 @@ def _bias(args: AttentionArgs, offset: int) -> Tensor | None:
 def _spell_out(args: AttentionArgs, mask: Tensor | None, rows: Tensor | None) -> Tensor:
     wide = torch.promote_types(args.x.dtype, torch.float32)
     query, key, value = [each.to(wide) for each in (args.x, args.key, args.value)]
-    if query.dim() > 2:
-        key, value = _for_each_head(query, key), _for_each_head(query, value)
+    key, value = _for_each_head(query, key), _for_each_head(query, value)
     with torch.autocast(query.device.type, enabled=False):
         scores = query @ key.mT * args.scale
         if args.softcap:

@@ -37,9 +37,8 @@ def draw_kept(like: Tensor, shape: Sequence[int], p: float) -> Tensor:
 def packed(keep: Tensor) -> Tensor:
     words = _words(keep.shape[-1])
     bits = F.pad(keep, (0, words * KEYS_PER_WORD - keep.shape[-1])).view(torch.uint8)
-    bits = torch.unflatten(bits, -1, (-1, 8)) << torch.arange(
-        8, dtype=torch.uint8, device=keep.device
-    )
+    places = torch.arange(8, dtype=torch.uint8, device=keep.device)
+    bits = torch.unflatten(bits, -1, (-1, 8)) << places
     return bits.sum(-1, dtype=torch.uint8).view(torch.int32)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xpufuse.errors import ArgumentError
-from xpufuse.ops.arguments import describe
+from xpufuse.ops.arguments import refusal
 from xpufuse.ops.attention.arguments import AttentionArgs
 from xpufuse.runtime.backends import device_graphs
 from xpufuse.runtime.recorder import each_time, setting
@@ -25,10 +25,7 @@ def check_table(operator: str, name: str, table: Tensor, like: Tensor, form: str
         or table.dim() != form.count(",") + 1
         or not (table.is_cpu or table.device == like.device)
     ):
-        raise ArgumentError(
-            f"{operator}: {name} is {describe(table)} but must be int32 or int64 {form} on "
-            f"{like.device}"
-        )
+        raise refusal(operator, name, table, f"be int32 or int64 {form} on {like.device}")
 
 
 def check_contents(operator: str, args: AttentionArgs) -> None:
@@ -56,13 +53,9 @@ def check_slots(operator: str, slots: Tensor, cache: Tensor) -> None:
     tokens: dict[int, int] = {}
     for token, slot in enumerate(slots.tolist()):
         if not PADDING_SLOT <= slot < capacity:
-            raise ArgumentError(
-                f"{operator}: slots[{token}] is {slot} but the cache has {capacity} slots"
-            )
-        if slot != PADDING_SLOT and tokens.setdefault(slot, token) != token:
-            raise ArgumentError(
-                f"{operator}: slots[{tokens[slot]}] and slots[{token}] are both {slot}"
-            )
+            raise refusal(operator, f"slots[{token}]", slot, f"be -1, or one of {capacity} slots")
+        if slot != PADDING_SLOT and (first := tokens.setdefault(slot, token)) != token:
+            raise ArgumentError(f"{operator}: slots[{first}] and slots[{token}] are both {slot}")
 
 
 def is_capturing(tensor: Tensor) -> bool:
@@ -79,9 +72,7 @@ def _check_starts(operator: str, name: str, table: Tensor, tokens: int) -> None:
         )
     for index, (before, start) in enumerate(pairwise(starts), 1):
         if start < before:
-            raise ArgumentError(
-                f"{operator}: {name}[{index}] is {start}, less than the {before} before it"
-            )
+            raise refusal(operator, f"{name}[{index}]", start, f"not fall below {before}")
 
 
 def _check_blocks(operator: str, tables: Tensor, lengths: Tensor, cache: Tensor) -> None:
@@ -89,19 +80,13 @@ def _check_blocks(operator: str, tables: Tensor, lengths: Tensor, cache: Tensor)
     width = tables.shape[1]
     for sequence, length in enumerate(lengths.tolist()):
         if not 0 <= length <= width * block_size:
-            raise ArgumentError(
-                f"{operator}: context_lengths[{sequence}] is {length} but must be from 0 to "
-                f"{width * block_size}, as block_tables has {width} blocks of {block_size}"
-            )
-    if tables.numel() == 0:
-        return
-    lowest, highest = tables.aminmax()
-    if lowest.item() >= 0 and highest.item() < blocks:
+            must = f"be from 0 to {width * block_size}, for {width} blocks of {block_size}"
+            raise refusal(operator, f"context_lengths[{sequence}]", length, must)
+    lowest, highest = tables.aminmax() if tables.numel() else (0, 0)
+    if int(lowest) >= 0 and int(highest) < blocks:
         return
     # What lies beyond a sequence's length is padding, and may be anything.
     used = torch.arange(width, device="cpu") * block_size < lengths[:, None]
     for sequence, index in (used & ((tables < 0) | (tables >= blocks))).nonzero()[:1].tolist():
-        raise ArgumentError(
-            f"{operator}: block_tables[{sequence}, {index}] is {int(tables[sequence, index])} but "
-            f"the cache has {blocks} blocks"
-        )
+        name, block = f"block_tables[{sequence}, {index}]", int(tables[sequence, index])
+        raise refusal(operator, name, block, f"be one of the cache's {blocks} blocks")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from xpufuse.errors import ArgumentError
-from xpufuse.ops import arguments
+from xpufuse.ops.arguments import check_floating, check_matches, object_to_dtype, refusal
 from xpufuse.runtime.backends import Backend, Plan
 from xpufuse.runtime.dispatch import register, route
 from xpufuse.runtime.eligibility import MOST_DIMENSIONS, any_requires_grad, wants_gradient
@@ -40,35 +40,25 @@ def rotary_embedding(
     `position_ids`, [sequence] or [batch, sequence], they are tables with a row for each position,
     and x is [batch, heads, sequence, features]. The output has `dtype`, or else that of the sum.
     """
-    shape, angles = tuple(x.shape), tuple(cos.shape)
-    features = shape[-1] if shape else 0
+    features = x.shape[-1] if x.dim() else 0
     width = features if rotary_dim is None else rotary_dim
     if width % 2 or not 0 < width <= features:
-        raise ArgumentError(
-            f"{_NAME}: rotary_dim is {width} but must be even, positive and at most x's last size "
-            f"(x is {list(shape)})"
-        )
-    arguments.check_floating(_NAME, "x", x, x)
-    arguments.check_floating(_NAME, "cos", cos, x)
-    if not angles or (angles[-1] != width and 2 * angles[-1] != width):
-        raise ArgumentError(
-            f"{_NAME}: cos is {list(angles)} but must end in {width} or {width // 2} "
-            f"(x is {list(shape)})"
-        )
-    arguments.check_floating(_NAME, "sin", sin, x, angles)
+        must = "be even, positive and at most x's last size"
+        raise refusal(_NAME, "rotary_dim", width, must, x=x.shape)
+    if not cos.dim() or (cos.shape[-1] != width and 2 * cos.shape[-1] != width):
+        raise refusal(_NAME, "cos", cos.shape, f"end in {width} or {width // 2}", x=x.shape)
+    check_floating(_NAME, x, x=x)
+    check_floating(_NAME, x, cos.shape, cos=cos, sin=sin)
     if position_ids is not None:
         cos, sin = _looked_up(x, cos, sin, position_ids)
-        angles = tuple(cos.shape)
-    if not broadcasts_to(angles[:-1], shape[:-1]):
+    if not broadcasts_to(cos.shape[:-1], x.shape[:-1]):
         given = "cos" if position_ids is None else "cos at position_ids"
-        raise ArgumentError(
-            f"{_NAME}: {given} is {list(angles)} but must broadcast to the rows of {list(shape)}"
-        )
+        raise refusal(_NAME, given, cos.shape, "broadcast to the rows of x", x=x.shape)
 
     if dtype is None:
         dtype = torch.promote_types(x.dtype, torch.promote_types(cos.dtype, sin.dtype))
-    objection = arguments.object_to_dtype(_NAME, dtype)
-    if len(shape) > MOST_DIMENSIONS:
+    objection = object_to_dtype(_NAME, dtype)
+    if x.dim() > MOST_DIMENSIONS:
         objection = "x has more than five dimensions"
     elif any_requires_grad((cos, sin)) or cos.dtype != sin.dtype:
         objection = "cos and sin need gradients, or differ in dtype"
@@ -79,11 +69,9 @@ def rotary_embedding(
 def _looked_up(x: Tensor, cos: Tensor, sin: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
     """By PyTorch, which refuses a position outside the tables without a GPU having to wait."""
     if (x.dim(), cos.dim()) != (4, 2) or ids.dim() not in (1, 2):
-        raise ArgumentError(
-            f"{_NAME}: x, cos and position_ids are {list(x.shape)}, {list(cos.shape)} and "
-            f"{list(ids.shape)} but must have four, two, and one or two dimensions"
-        )
-    arguments.check_matches(_NAME, "position_ids", ids, x, None, (torch.int32, torch.int64))
+        must = "have one or two dimensions, with four in x and two in cos"
+        raise refusal(_NAME, "position_ids", ids.shape, must, x=x.shape, cos=cos.shape)
+    check_matches(_NAME, "position_ids", ids, x, None, (torch.int32, torch.int64))
     ids = ids.unsqueeze(-2)
     try:
         return torch.embedding(cos, ids), torch.embedding(sin, ids)
@@ -114,10 +102,8 @@ class Rotary(Operator[RotaryArgs]):
     def reference(self, args: RotaryArgs) -> Tensors:
         x, cos, sin, width = args.x, args.cos, args.sin, args.width
         if cos.shape[-1] != width:
-            cos, sin = (
-                torch.stack((each, each), -1 if args.interleaved else -2).flatten(-2)
-                for each in (cos, sin)
-            )
+            pairs = -1 if args.interleaved else -2
+            cos, sin = [torch.stack((each, each), pairs).flatten(-2) for each in (cos, sin)]
         head = x.narrow(-1, 0, width)
         out = head * cos + _rotated(head, args.interleaved, -1) * sin
         if width != x.shape[-1]:
@@ -149,32 +135,25 @@ class Rotary(Operator[RotaryArgs]):
         return [*self.empty_results(backend, args._replace(dtype=args.x_dtype), False), None, None]
 
     def plan(self, backend: Backend, args: RotaryArgs) -> Plan:
-        x = args.x
-        return backend.plan("rotary", x, args.x_dtype, x.numel())
+        return backend.plan("rotary", args.x, args.x_dtype, args.x.numel())
 
     def forward(self, backend: Backend, args: RotaryArgs, training: bool) -> Tensors:
-        results = self.empty_results(backend, args, training)
-        self._rotate(backend, args, args.x, results[0], False)
-        return results
+        return (self._rotate(backend, args, backward=False),)
 
     def backward(
         self, backend: Backend, args: RotaryArgs, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
-        found = self.empty_gradients(backend, args, needs)
-        self._rotate(backend, args, grads[0], found[0], True)
-        return found
+        of_gradient = args._replace(x=grads[0], dtype=args.x_dtype)
+        return [self._rotate(backend, of_gradient, backward=True), None, None]
 
-    def _rotate(
-        self, backend: Backend, args: RotaryArgs, x: Tensor, out: Tensor | None, backward: bool
-    ) -> None:
-        cos, sin = args.cos, args.sin
-        strides = cos.stride()
-        if strides[-1] != 1 or strides != sin.stride():
+    def _rotate(self, backend: Backend, args: RotaryArgs, backward: bool) -> Tensor:
+        x, cos, sin, width, interleaved = args[:5]
+        out: Tensor = self.empty_results(backend, args, False)[0]
+        if cos.stride(-1) != 1 or cos.stride() != sin.stride():
             cos, sin = cos.contiguous(), sin.contiguous()
-        rotation = dict(
-            cos=cos, sin=sin, width=args.width, interleaved=args.interleaved, backward=backward
-        )
+        rotation = dict(cos=cos, sin=sin, width=width, interleaved=interleaved, backward=backward)
         backend.on(x).apply_rotary(rotation, dense_rows(x), out)
+        return out
 
 
 def _rotated(x: Tensor, interleaved: bool, sign: int) -> Tensor:

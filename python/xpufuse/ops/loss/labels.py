@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xpufuse.errors import ArgumentError
-from xpufuse.ops.arguments import describe
+from xpufuse.ops.arguments import refusal
 from xpufuse.runtime import deferred_checks
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.operator import A, Operator
@@ -36,28 +36,21 @@ class Labels(NamedTuple):
 
 
 def labels_of(target: Tensor, ignore_index: int, reduction: str, smoothing: float) -> Labels:
-    values = target.long().contiguous().view(-1)
-    return Labels(values, ignore_index, reduction, smoothing)
+    return Labels(target.long().contiguous().view(-1), ignore_index, reduction, smoothing)
 
 
 def check_options(operator: str, reduction: str, label_smoothing: float) -> None:
     if reduction not in REDUCTIONS:
-        raise ArgumentError(f"{operator}: reduction is {reduction!r} but must be in {REDUCTIONS}")
+        raise refusal(operator, "reduction", reduction, f"be in {REDUCTIONS}")
     if not 0 <= label_smoothing <= 1:
-        raise ArgumentError(f"{operator}: label_smoothing is {label_smoothing} but must be 0 to 1")
+        raise refusal(operator, "label_smoothing", label_smoothing, "be 0 to 1")
 
 
 def check_target(operator: str, target: Tensor, x: Tensor) -> None:
-    """One label for each row of x."""
-    if (
-        target.dtype not in LABEL_DTYPES
-        or target.device != x.device
-        or target.shape != x.shape[:-1]
-    ):
-        raise ArgumentError(
-            f"{operator}: target is {describe(target)} but must be int64 {list(x.shape[:-1])} on "
-            f"{x.device} (one label for each row of {list(x.shape)})"
-        )
+    shape = x.shape[:-1]
+    if target.dtype not in LABEL_DTYPES or target.device != x.device or target.shape != shape:
+        must = f"be int64 {list(shape)} on {x.device}, one label for each row of {list(x.shape)}"
+        raise refusal(operator, "target", target, must)
 
 
 def check_labels(operator: str, labels: Labels, classes: int) -> None:

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from xpufuse.errors import ArgumentError
-from xpufuse.ops import arguments
+from xpufuse.ops.arguments import check_addable, check_floating, object_to_dtype, refusal
 from xpufuse.ops.norm.aten import is_narrow
 from xpufuse.runtime import torch_internals
 from xpufuse.runtime.autocast import autocast_widens
@@ -89,23 +88,20 @@ def _normalize(
         or not (residual.is_floating_point() and x.is_floating_point())
     ):
         # PyTorch does the broadcasting and the conversion.
-        arguments.check_addable(name, "residual", residual, x, x.shape)
+        check_addable(name, "residual", residual, x, x.shape)
         x, residual = x + residual, None
 
-    shape, row = tuple(x.shape), tuple(normalized_shape)
-    if not dims or shape[-dims:] != row:
-        raise ArgumentError(
-            f"{name}: x is {list(shape)} but must end in normalized_shape, {list(row)}, "
-            "which needs at least one size"
-        )
-    arguments.check_floating(name, "x", x, x)
-    arguments.check_floating(name, "weight", weight, x, row)
-    arguments.check_floating(name, "bias", bias, x, row)
+    row = tuple(normalized_shape)
+    if not dims or tuple(x.shape[-dims:]) != row:
+        must = f"end in normalized_shape, {list(row)}, which needs at least one size"
+        raise refusal(name, "x", x.shape, must)
+    check_floating(name, x, x=x)
+    check_floating(name, x, row, weight=weight, bias=bias)
     residual_dtype = None if residual is None else residual.dtype
     if dtype is None:
         dtype = torch.promote_types(x.dtype, residual_dtype or x.dtype)
-    objection = arguments.object_to_dtype(name, dtype)
-    if len(shape) > MOST_DIMENSIONS:
+    objection = object_to_dtype(name, dtype)
+    if x.dim() > MOST_DIMENSIONS:
         objection = "x has more than five dimensions"
 
     # Without a residual the sum is x. Handing it back as a result fuses its gradients, but only an
@@ -113,10 +109,8 @@ def _normalize(
     wants_sum = return_sum and (
         residual is not None or (x.requires_grad and not (is_observed() or is_exposed_output(1)))
     )
-    args = RowNormArgs(
-        x, residual, weight, bias, dims, eps, wants_sum, dtype, x.dtype, residual_dtype
-    )
-    out, total = route(operator, args, objection)
+    options = dims, eps, wants_sum, dtype, x.dtype, residual_dtype
+    out, total = route(operator, RowNormArgs(x, residual, weight, bias, *options), objection)
     return (out, total if wants_sum else x) if return_sum else out
 
 
@@ -148,9 +142,8 @@ def _sum_dtype(args: RowNormArgs) -> torch.dtype:
 
 
 def _is_mixed(args: RowNormArgs) -> bool:
-    dtype = args.dtype
-    parameters = args.weight, args.bias
-    return _sum_dtype(args) != dtype or any(p is not None and p.dtype != dtype for p in parameters)
+    dtypes = [each.dtype for each in (args.weight, args.bias) if each is not None]
+    return any(each != args.dtype for each in (_sum_dtype(args), *dtypes))
 
 
 class RowNorm(Operator[RowNormArgs]):

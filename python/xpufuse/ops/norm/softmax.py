@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from xpufuse.errors import ArgumentError
-from xpufuse.ops import arguments
+from xpufuse.ops.arguments import check_addable, check_floating, object_to_dtype, refusal
 from xpufuse.runtime.autocast import autocast_dtype
 from xpufuse.runtime.backends import Backend, Plan
 from xpufuse.runtime.dispatch import register, route
@@ -32,26 +31,25 @@ def softmax(
 
     The output has `dtype`, or else that of the sum. The kernels compute in fp32 and round once.
     """
-    shape, objection = x.shape, None
-    rank = len(shape)
+    shape, rank, objection = x.shape, x.dim(), None
     if mask is not None:
-        arguments.check_addable("softmax", "mask", mask, x, shape)
-        arguments.check_floating("softmax", "mask", mask, mask)
+        check_addable("softmax", "mask", mask, x, shape)
+        check_floating("softmax", mask, mask=mask)
         rank = max(rank, mask.dim())
         if not mask.dim() or not broadcasts_to(mask.shape, shape):
             objection = "the mask is a scalar, or larger than x"
     if not -max(rank, 1) <= dim < max(rank, 1):
-        raise ArgumentError(f"softmax: dim is {dim} but x is {list(shape)}")
+        raise refusal("softmax", "dim", dim, "be a dimension of x", x=shape)
     if not 0 < rank <= MOST_DIMENSIONS or dim not in (-1, rank - 1):
         objection = "dim is not the last of one to five dimensions"
     if dtype is None:
-        arguments.check_floating("softmax", "x", x, x)
+        check_floating("softmax", x, x=x)
         dtype = x.dtype
         if mask is not None and (mask.dim() or not shape):
             dtype = torch.promote_types(dtype, mask.dtype)
         if not x.is_cpu and dtype in KERNEL_DTYPES and autocast_dtype(x):
             dtype = torch.float32
-    objection = arguments.object_to_dtype("softmax", dtype) or objection
+    objection = object_to_dtype("softmax", dtype) or objection
     return route(SOFTMAX, SoftmaxArgs(x, mask, dim, scale, dtype, x.dtype), objection)[0]
 
 
@@ -100,18 +98,14 @@ class Softmax(Operator[SoftmaxArgs]):
         return empty_like(backend, tensors[position], dtype=None if position else args.x_dtype)
 
     def plan(self, backend: Backend, args: SoftmaxArgs) -> Plan:
-        shape = args.x.shape
+        x, rows = args.x, math.prod(args.x.shape[:-1])
         fused = (args.scale != 1) + (args.mask is not None) + (args.dtype != args.x_dtype)
-        return backend.plan(
-            "softmax", args.x, args.x_dtype, math.prod(shape[:-1]), shape[-1], fused
-        )
+        return backend.plan("softmax", x, args.x_dtype, rows, x.shape[-1], fused)
 
     def forward(self, backend: Backend, args: SoftmaxArgs, training: bool) -> Tensors:
         x, mask = args.x, args.mask
         if mask is not None:
-            if mask.shape[-1] != x.shape[-1]:
-                mask = mask.expand(*mask.shape[:-1], x.shape[-1])
-            mask = dense_rows(mask)
+            mask = dense_rows(mask.expand(*mask.shape[:-1], x.shape[-1]))
         results = self.empty_results(backend, args, training)
         backend.on(x).softmax_forward(x.contiguous(), args.scale, mask, *results)
         return results
@@ -119,15 +113,13 @@ class Softmax(Operator[SoftmaxArgs]):
     def backward(
         self, backend: Backend, args: SoftmaxArgs, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
-        out, mask, grad = args.x, args.mask, grads[0]
+        out, grad = args.x.contiguous(), grads[0].contiguous()
         grad_x, grad_mask = self.empty_gradients(backend, args, needs)
-        grad_scores = grad_mask
-        if mask is not None and needs[1] and mask.shape != out.shape:
-            grad_scores = empty_like(backend, out, dtype=torch.float32)
-        backend.on(out).softmax_backward(
-            out.contiguous(), args.scale, grad.contiguous(), grad_x=grad_x, grad_scores=grad_scores
-        )
-        if grad_scores is not None and grad_mask is not None and grad_scores is not grad_mask:
+        is_summed = needs[1] and grad_mask.shape != out.shape
+        grad_scores = empty_like(backend, out, dtype=torch.float32) if is_summed else grad_mask
+        kernels = backend.on(out)
+        kernels.softmax_backward(out, args.scale, grad, grad_x=grad_x, grad_scores=grad_scores)
+        if is_summed:
             grad_mask.copy_(grad_scores.sum_to_size(grad_mask.shape))
         return [grad_x, grad_mask]
 
