@@ -7,21 +7,21 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from xpufuse.ops import arguments
 from xpufuse.ops.activations import activate
 from xpufuse.ops.gemm import layers
-from xpufuse.ops.gemm.projections import OURS, VENDORS, Projection, ProjectionGrad, Projections
+from xpufuse.ops.gemm.projections import Projections
 from xpufuse.ops.residual import route_with_residual
-from xpufuse.runtime.autocast import autocast_all, uncast
-from xpufuse.runtime.backends import Backend, Plan
+from xpufuse.runtime.autocast import autocast_all
+from xpufuse.runtime.backends import Backend, stock
 from xpufuse.runtime.dispatch import register, run_reference
 from xpufuse.runtime.eligibility import wants_gradient
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors, filled
 from xpufuse.runtime.layout import dense_or_none, empty, empty_like, rows
-from xpufuse.runtime.operator import Implementation, Operator
 from xpufuse.runtime.plans import prepared
 
 
@@ -110,21 +110,13 @@ def _after_projections(args: GatedArgs, gate: Tensor, up: Tensor) -> Tensor:
     return activate(F.linear(hidden, args.down_weight, args.down_bias), "none", args.residual)
 
 
-class Gated(Operator[GatedArgs]):
+class Gated(Projections[GatedArgs]):
     arguments = GatedArgs
     adds_residual = True
-    saved = intermediates = 2
-    empty_gradient = staticmethod(layers.empty_gradient)
-
-    def __init__(self, name: str) -> None:
-        self.name = name
+    saved = intermediates = sharing = 2
 
     def reference(self, args: GatedArgs) -> Tensors:
         return (_after_projections(args, *_projections(args)),)
-
-    def declined(self, args: GatedArgs) -> Tensors:
-        """The layers share the cast of x, and autocast makes their own."""
-        return self.reference(self.arguments(args.x, *map(uncast, args[1:])))
 
     def reference_forward(self, args: GatedArgs, training: bool) -> Tensors:
         gate, up = _projections(args)
@@ -141,79 +133,51 @@ class Gated(Operator[GatedArgs]):
         return [False] * 5 + [*needs[5:]]
 
     def unread(self, args: GatedArgs) -> Collection[int]:
-        positions = [2, 4, 6]
-        if not wants_gradient(args.gate_weight, args.up_weight):
-            positions += [0]
-        if not args.x.requires_grad:
-            positions += [1, 3] if wants_gradient(*args[1:5]) else [1, 3, 5]
-        return positions
-
-    def borrowed(self, args: GatedArgs) -> Collection[int]:
-        return layers.borrowed_input(args.x, args.gate_weight, args.up_weight)
+        return [*super().unread(args), *([] if wants_gradient(*args[:5]) else [5])]
 
     def empty_results(self, backend: Backend | None, args: GatedArgs, training: bool) -> Tensors:
         gate, up = (_empty_hidden(backend, args) if training else None for _ in range(2))
         return empty(backend, args.x, out_shape(args)), gate, up
 
-    @property
-    def implementations(self) -> Sequence[Implementation[GatedArgs]]:
-        return [self.implementation(each.name, products=each) for each in (OURS, VENDORS)]
-
-    def plan(self, backend: Backend, args: GatedArgs, products: Projections = OURS) -> Plan:
-        weights = [each for each in (args.gate_weight, args.down_weight) if each is not None]
-        return products.plan(backend, args.x, [each.shape for each in weights])
-
-    def forward(
-        self, backend: Backend, args: GatedArgs, training: bool, products: Projections = OURS
-    ) -> Tensors:
+    def forward(self, backend: Backend, args: GatedArgs, training: bool) -> Tensors:
         out, gate, up = self.empty_results(backend, args, training)
-        hidden = rows(out) if args.down_weight is None else _empty_hidden(backend, args)
-        pair = [
-            Projection(args.gate_weight, dense_or_none(args.gate_bias), gate),
-            Projection(args.up_weight, dense_or_none(args.up_bias), up),
-        ]
-        products.gated(backend, rows(args.x), pair, args.activation, hidden)
-        if args.down_weight is not None:
-            down = Projection(args.down_weight, dense_or_none(args.down_bias), rows(out))
+        kernels, result, down = backend.on(out), rows(out), args.down_weight
+        hidden = result if down is None else _empty_hidden(backend, args)
+        if self.by_vendor:
+            pair = (gate, up) if training else (hidden, torch.empty_like(hidden))
+            self.project(backend, args, pair)
+            kernels.gate_forward(dict(gate=pair[0], up=pair[1], activation=args.activation), hidden)
+        else:
+            projections = self.fields(args, (gate, up))
+            kernels.gated_linear_forward(rows(args.x), *projections, args.activation, hidden)
+        if down is not None:
+            bias = dense_or_none(args.down_bias)
             residual = None if args.residual is None else rows(args.residual.contiguous())
-            products.with_residual(backend, hidden, down, residual)
+            if not self.by_vendor:
+                kernels.linear_forward(hidden, down, dict(bias=bias, residual=residual), result)
+            else:
+                stock.linear_into(result, hidden, down, bias)
+                if residual is not None:
+                    kernels.epilogue_forward(result, dict(residual=residual), result)
         return out, gate, up
 
     def backward(
-        self,
-        backend: Backend,
-        args: GatedArgs,
-        saved: Tensors,
-        grads: Tensors,
-        needs: Needs,
-        products: Projections = OURS,
+        self, backend: Backend, args: GatedArgs, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
-        found = self.empty_gradients(backend, args, needs)
+        found, down = self.empty_gradients(backend, args, needs), args.down_weight
         grad = hidden = rows(grads[0].contiguous())
         gate, up = (each.contiguous() for each in saved)
-        down = args.down_weight
         if down is not None:
             hidden = empty_like(backend, gate)
-            products.backward(backend, gate, [ProjectionGrad(down, grad, None, None)], hidden)
+            self.project_backward(backend, (gate, down), (grad,), [hidden, None, None])
 
         # The hidden value takes the place of its own gradient, if the down weight's needs it.
-        grad_gate, grad_up = empty_like(backend, gate), empty_like(backend, up)
-        backend.on(grad).gate_backward(
-            dict(gate=gate, up=up, activation=args.activation),
-            grad_out=hidden,
-            grad_gate=grad_gate,
-            grad_up=grad_up,
-            out=hidden if needs[5] else None,
-        )
-        if down is not None and any(needs[5:]):
-            products.backward(backend, hidden, [ProjectionGrad(down, grad, *found[5:])], None)
-
-        pair = [
-            ProjectionGrad(args.gate_weight, grad_gate, *found[1:3]),
-            ProjectionGrad(args.up_weight, grad_up, *found[3:5]),
-        ]
-        grad_x = None if found[0] is None else rows(found[0])
-        products.backward(backend, rows(args.x), pair, grad_x)
+        of_pair = empty_like(backend, gate), empty_like(backend, up)
+        fields = dict(gate=gate, up=up, activation=args.activation)
+        backend.on(grad).gate_backward(fields, hidden, *of_pair, out=hidden if needs[5] else None)
+        if any(needs[5:]):
+            self.project_backward(backend, (hidden, down), (grad,), [None, *found[5:]])
+        self.project_backward(backend, args, of_pair, found)
         return found
 
 

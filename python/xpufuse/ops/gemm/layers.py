@@ -1,17 +1,15 @@
 """The arguments of linear layers, for the operators that hold several or hold one inside."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from xpufuse.errors import ArgumentError
-from xpufuse.ops import arguments
-from xpufuse.runtime.backends import Backend, stock
+from xpufuse.ops.arguments import check_matches, refusal
+from xpufuse.runtime.backends import stock
 from xpufuse.runtime.eligibility import wants_gradient, why_not_plain
 from xpufuse.runtime.gradients import Tensors
-from xpufuse.runtime.layout import can_merge, empty_like
+from xpufuse.runtime.layout import can_merge
 
 
 def why_not_layers(x: Tensor, parameters: Sequence[Tensor | None]) -> str | None:
@@ -28,14 +26,11 @@ def check_layer(
     operator: str, prefix: str, x: Tensor, weight: Tensor, bias: Tensor | None, features: int | None
 ) -> None:
     """The layer takes that many features, or those of x."""
-    given = x.shape[-1:] if features is None else (features,)
-    if weight.shape[1:] != given:
-        raise ArgumentError(
-            f"{operator}: {prefix}weight is {list(weight.shape)} but its input has "
-            f"{given[0] if given else 'no'} features (x is {list(x.shape)})"
-        )
-    arguments.check_matches(operator, f"{prefix}weight", weight, x)
-    arguments.check_matches(operator, f"{prefix}bias", bias, x, weight.shape[:1])
+    if weight.shape[1:] != (x.shape[-1:] if features is None else (features,)):
+        must = "take x's features" if features is None else f"take {features} hidden features"
+        raise refusal(operator, f"{prefix}weight", weight.shape, must, x=x.shape)
+    check_matches(operator, f"{prefix}weight", weight, x)
+    check_matches(operator, f"{prefix}bias", bias, x, weight.shape[:1])
 
 
 def originals(x: Tensor, parameters: Sequence[Tensor | None]) -> Tensors:
@@ -49,9 +44,3 @@ def originals(x: Tensor, parameters: Sequence[Tensor | None]) -> Tensors:
 def borrowed_input(x: Tensor, *weights: Tensor | None) -> Collection[int]:
     """The position of x, if PyTorch would keep a copy of it as a matrix and not x itself."""
     return () if can_merge(x, x.dim() - 1) or not wants_gradient(*weights) else (0,)
-
-
-def empty_gradient(backend: Backend | None, args: Any, position: int) -> Tensor:
-    """Of x, or of one of the parameters after it."""
-    is_wide = position and args.float32_parameter_grads
-    return empty_like(backend, args[position], dtype=torch.float32 if is_wide else None)

@@ -83,9 +83,6 @@ class Linear(Product[LinearArgs]):
     def borrowed(self, args: LinearArgs) -> Collection[int]:
         return layers.borrowed_input(args.x, args.weight)
 
-    def parameter_grad_dtype(self, args: LinearArgs) -> torch.dtype:
-        return torch.float32 if args.float32_parameter_grads else args.x.dtype
-
     def empty_gradient(self, backend: Backend | None, args: LinearArgs, position: int) -> Tensor:
         if position != 1 or not _is_transposed(args.weight):
             return super().empty_gradient(backend, args, position)
@@ -113,22 +110,17 @@ class Linear(Product[LinearArgs]):
 
     def forward(self, backend: Backend, args: LinearArgs, training: bool) -> Tensors:
         out, saved = self.empty_results(backend, args, training)
-        backend.on(out).linear_forward(
-            rows(args.x), args.weight, self.epilogue(args, saved), rows(out)
-        )
+        epilogue = self.epilogue(args, saved)
+        backend.on(out).linear_forward(rows(args.x), args.weight, epilogue, rows(out))
         return out, saved
 
     def backward(
         self, backend: Backend, args: LinearArgs, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
         grad_x, grad_weight, grad_bias = found = self.empty_gradients(backend, args, needs)
-        backend.on(args.x).linear_backward(
-            rows(args.x),
-            args.weight,
-            self.epilogue_grad(args, saved[0], grads[0], grad_bias),
-            grad_x=None if grad_x is None else rows(grad_x),
-            grad_weight=grad_weight,
-        )
+        grad = self.epilogue_grad(args, saved[0], grads[0], grad_bias)
+        x, grad_x = rows(args.x), None if grad_x is None else rows(grad_x)
+        backend.on(x).linear_backward(x, args.weight, grad, grad_x=grad_x, grad_weight=grad_weight)
         return found
 
 

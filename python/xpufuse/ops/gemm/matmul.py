@@ -1,7 +1,6 @@
 """activation(a @ b) + residual"""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from xpufuse.ops import arguments
 from xpufuse.ops.elementwise.pointwise import finish
 from xpufuse.ops.elementwise.steps import Steps, checked_steps
 from xpufuse.ops.gemm.epilogue_chain import EpilogueChain
-from xpufuse.ops.gemm.linear import linear
+from xpufuse.ops.gemm.linear import LinearArgs, linear
 from xpufuse.ops.gemm.product import Product
 from xpufuse.runtime.autocast import autocast_all, autocast_dtype
 from xpufuse.runtime.backends import Backend
@@ -35,57 +34,41 @@ def matmul(
     """activation(a @ b) + residual, and then each step. With a matrix as b, it is `linear`."""
     name = arguments.activation_name("matmul", activation)
     then = checked_steps("matmul", then)
-    objection = why_not_plain((a, b))
-    if objection or a.dim() < 2 or b.dim() < 2:
-        args = MatmulArgs(a, b, None, residual, name)
-        return finish(
-            "matmul", run_reference(MATMUL, args, objection or "a or b is a vector")[0], then
-        )
+    is_vector = a.dim() < 2 or b.dim() < 2
+    if objection := why_not_plain((a, b)) or ("a or b is a vector" if is_vector else None):
+        (out,) = run_reference(MATMUL, LinearArgs(a, b, None, residual, name), objection)
+        return finish("matmul", out, then)
 
     shape = _out_shape(a.shape, b.shape)
-    if b.device != a.device or (b.dtype != a.dtype and not autocast_dtype(a)):
-        raise ArgumentError(
-            f"matmul: b is {arguments.describe(b)} but a is {arguments.describe(a)}"
-        )
+    dtypes = (b.dtype,) if autocast_dtype(a) else None
+    arguments.check_matches("matmul", "b", b, a, dtypes=dtypes, x_name="a")
     if b.dim() == 2:
         return linear(a, b.t(), activation=activation, residual=residual, then=then)
     a, b = autocast_all(a, b)
-    return _matmul(MatmulArgs(a, b, None, residual, name), then, shape)
+    return _matmul(LinearArgs(a, b, None, residual, name), then, shape)
 
 
 def _out_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
-    rank = max(len(a), len(b))
-    left, right = (*[1] * (rank - len(a)), *a[:-2]), (*[1] * (rank - len(b)), *b[:-2])
-    batches = list(zip(left, right, strict=True))
-    if a[-1] != b[-2]:
-        problem = f"a has {a[-1]} columns but b has {b[-2]} rows"
-    elif any(ours != theirs and ours != 1 and theirs != 1 for ours, theirs in batches):
-        problem = "the batches do not broadcast"
-    else:
-        return *[theirs if ours == 1 else ours for ours, theirs in batches], a[-2], b[-1]
+    batch = arguments.broadcast(a[:-2], b[:-2])
+    if a[-1] == b[-2] and batch is not None:
+        return *batch, a[-2], b[-1]
+    problem = f"a has {a[-1]} columns but b has {b[-2]} rows"
+    problem = "the batches do not broadcast" if a[-1] == b[-2] else problem
     raise ArgumentError(f"matmul: {problem} (a is {list(a)}, b is {list(b)})")
 
 
-class MatmulArgs(NamedTuple):
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    residual: Tensor | None
-    activation: str
-
-
-class Matmul(Product[MatmulArgs]):
+class Matmul(Product[LinearArgs]):
     name = "matmul"
-    arguments = MatmulArgs
+    arguments = LinearArgs
 
     @property
-    def implementations(self) -> Sequence[Implementation[MatmulArgs]]:
+    def implementations(self) -> Sequence[Implementation[LinearArgs]]:
         return (self.vendor,)
 
-    def out_shape(self, args: MatmulArgs) -> Sequence[int]:
+    def out_shape(self, args: LinearArgs) -> Sequence[int]:
         return _out_shape(args.x.shape, args.weight.shape)
 
-    def borrowed(self, args: MatmulArgs) -> Collection[int]:
+    def borrowed(self, args: LinearArgs) -> Collection[int]:
         """PyTorch keeps a copy of a factor that it cannot view as a batch of the output's size."""
         batch, factors = self.out_shape(args)[:-2], (args.x, args.weight)
         return [
@@ -95,11 +78,11 @@ class Matmul(Product[MatmulArgs]):
             and not (each.shape[:-2] == batch and can_merge(each, len(batch)))
         ]
 
-    def multiply(self, args: MatmulArgs, bias: Tensor | None) -> Tensor:
+    def multiply(self, args: LinearArgs, bias: Tensor | None) -> Tensor:
         return torch.matmul(args.x, args.weight)
 
     def multiply_backward(
-        self, backend: Backend | None, args: MatmulArgs, grad_z: Tensor, needs: Needs
+        self, backend: Backend | None, args: LinearArgs, grad_z: Tensor, needs: Needs
     ) -> Gradients:
         a, b = args.x, args.weight
         return [

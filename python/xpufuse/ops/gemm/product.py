@@ -20,9 +20,6 @@ from xpufuse.runtime.operator import Implementation, Operator
 P = TypeVar("P", bound=Any)
 
 
-_TAKE_OUTPUT = {name for name, each in ACTIVATIONS.items() if each.backward_takes_output}
-
-
 class StepsAsActivation(str):
     """Takes a chain through a product's implementations, to which it is one more activation."""
 
@@ -70,15 +67,15 @@ class Product(Operator[P]):
         return (0, 2) if args.x.requires_grad else (0, 1, 2)
 
     def parameter_grad_dtype(self, args: P) -> torch.dtype:
-        dtype: torch.dtype = args.x.dtype
-        return dtype
+        return torch.float32 if getattr(args, "float32_parameter_grads", False) else args.x.dtype
 
     def vendor_fuses_bias(self, args: P) -> bool:
         """Whether PyTorch adds the bias inside its product, and not in a pass of its own."""
         return True
 
     def saves_output(self, args: P) -> bool:
-        return args.residual is None and args.activation in _TAKE_OUTPUT
+        activation = ACTIVATIONS.get(args.activation, ACTIVATIONS["none"])  # It may be a chain.
+        return args.residual is None and activation.backward_takes_output
 
     def saves_pre_activation(self, args: P, training: bool) -> bool:
         return training and args.activation != "none" and not self.saves_output(args)
@@ -125,50 +122,38 @@ class Product(Operator[P]):
         channels_last = position < 2 and self.layouts(args)[1 + position]
         return empty_like(backend, args[position], channels_last, dtype)
 
+    def for_epilogue(self, args: P, tensor: Tensor | None) -> Tensor | None:
+        """One that has the output's shape, as the kernels take it."""
+        return None if tensor is None else self.by_channel(dense(tensor, self.layouts(args)[0]))
+
     def epilogue(self, args: P, pre_activation: Tensor | None) -> Fields:
         """The fields of the C++ Epilogue."""
-        residual = args.residual
-        if residual is not None:
-            residual = self.by_channel(dense(residual, self.layouts(args)[0]))
-        if pre_activation is not None:
-            pre_activation = self.by_channel(pre_activation)
-        bias, activation = dense_or_none(args.bias), args.activation
-        if isinstance(activation, StepsAsActivation):
-            return dict(bias=bias, pre_activation=pre_activation, **activation.fields)
-        return dict(
-            bias=bias, activation=activation, residual=residual, pre_activation=pre_activation
-        )
+        fields = dict(activation=args.activation, residual=self.for_epilogue(args, args.residual))
+        if isinstance(args.activation, StepsAsActivation):
+            fields = args.activation.fields
+        z = self.for_epilogue(args, pre_activation)
+        return dict(fields, bias=dense_or_none(args.bias), pre_activation=z)
 
     def epilogue_grad(
         self, args: P, saved: Tensor | None, grad: Tensor, grad_bias: Tensor | None
     ) -> Fields:
         """The fields of the C++ EpilogueGrad."""
-        channels_last = self.layouts(args)[0]
-        pre_activation = None
-        if saved is not None and args.activation != "none":
-            pre_activation = self.by_channel(dense(saved, channels_last))
-        return dict(
-            grad_out=self.by_channel(dense(grad, channels_last)),
-            activation=args.activation,
-            pre_activation=pre_activation,
-            grad_bias=grad_bias,
-        )
+        activation, grad_out = args.activation, self.for_epilogue(args, grad)
+        z = None if activation == "none" else self.for_epilogue(args, saved)
+        return dict(grad_out=grad_out, activation=activation, pre_activation=z, grad_bias=grad_bias)
 
     def through_epilogue(
         self, backend: Backend, args: P, saved: Tensor | None, grad: Tensor, needs: Needs
     ) -> tuple[Tensor, Tensor | None]:
         """The gradients of the product and of the bias."""
         channels_last = self.layouts(args)[0]
-        grad_z = grad = dense(grad, channels_last)
+        grad = dense(grad, channels_last)
         grad_bias = self.empty_gradient(None, args, 2) if needs[2] else None
-        written = None
-        if args.activation != "none":
-            grad_z = empty_like(backend, grad, channels_last)
-            written = self.by_channel(grad_z)
-        if written is not None or grad_bias is not None:
+        grad_z = None if args.activation == "none" else empty_like(backend, grad, channels_last)
+        if grad_z is not None or grad_bias is not None:
             fields = self.epilogue_grad(args, saved, grad, grad_bias)
-            backend.on(grad).epilogue_backward(fields, grad_z=written)
-        return grad_z, grad_bias
+            backend.on(grad).epilogue_backward(fields, grad_z=self.for_epilogue(args, grad_z))
+        return grad if grad_z is None else grad_z, grad_bias
 
     # The vendor's product, then one kernel of ours for everything after it.
 

@@ -23,7 +23,7 @@ from xpufuse.runtime.choice import announce_declined
 from xpufuse.runtime.dispatch import register, route
 from xpufuse.runtime.eligibility import KERNEL_DTYPES, why_not_plain
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors, filled
-from xpufuse.runtime.layout import dense_or_none, dense_rows, empty_like, rows
+from xpufuse.runtime.layout import dense_rows, empty_like, rows
 from xpufuse.runtime.plans import prepared
 from xpufuse.switches import switches
 
@@ -140,10 +140,8 @@ class CrossEntropy(Loss[CrossEntropyArgs]):
         self, backend: Backend | None, args: CrossEntropyArgs, training: bool
     ) -> Tensors:
         x, target = args.x, args.target
-        return (
-            x.new_empty(target.shape if args.reduction == "none" else (), dtype=args.dtype),
-            x.new_empty((target.numel(), STATS), dtype=torch.float32),
-        )
+        loss = x.new_empty(target.shape if args.reduction == "none" else (), dtype=args.dtype)
+        return loss, x.new_empty((target.numel(), STATS), dtype=torch.float32)
 
     def plan(self, backend: Backend, args: CrossEntropyArgs) -> Plan:
         x = args.x
@@ -165,13 +163,9 @@ class CrossEntropy(Loss[CrossEntropyArgs]):
         deferred_checks.finish_after_backward()
         x = args.x
         grad_x = x.detach() if args.spends_x and x.is_contiguous() else empty_like(backend, x)
-        backend.on(grad_x).cross_entropy_backward(
-            rows(dense_rows(args.x)),
-            labels_of(*args[1:5]),
-            dense_or_none(saved[0]),
-            by_row(grads[0], args.reduction),
-            rows(grad_x),
-        )
+        of_forward = rows(dense_rows(x)), labels_of(*args[1:5]), saved[0].contiguous()
+        grad_loss = by_row(grads[0], args.reduction)
+        backend.on(x).cross_entropy_backward(*of_forward, grad_loss, rows(grad_x))
         return [grad_x, None]
 
 

@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xpufuse.errors import ArgumentError
-from xpufuse.ops.arguments import as_float
+from xpufuse.ops.arguments import as_float, refusal
 from xpufuse.ops.gemm import layers
 from xpufuse.ops.loss.cross_entropy import (
     CROSS_ENTROPY,
@@ -57,7 +56,7 @@ def linear_cross_entropy(
     check_options(_NAME, reduction, label_smoothing)
     check_target(_NAME, target, x)
     if chunk_rows is not None and chunk_rows < 1:
-        raise ArgumentError(f"{_NAME}: chunk_rows is {chunk_rows} but must be at least 1")
+        raise refusal(_NAME, "chunk_rows", chunk_rows, "be at least 1")
     given = x, weight, bias
     objection = layers.why_not_layers(x, given[1:])
     if not objection:
@@ -91,17 +90,17 @@ class HeadArgs(NamedTuple):
 
 def _empty_sums(backend: Backend | None, args: HeadArgs, needs: Needs) -> Gradients:
     """The fp32 gradients of x, weight and bias."""
-    tensors: Sequence[Any] = args.x, args.weight, args.bias
-    return [
-        empty_like(backend, tensors[at], dtype=torch.float32) if needs[at] else None
-        for at in range(3)
-    ]
+    pairs: Any = zip(args[:3], needs, strict=False)
+    return [empty_like(backend, x, dtype=torch.float32) if need else None for x, need in pairs]
 
 
 class HeadLoss(Loss[HeadArgs]):
     name = _NAME
     arguments = HeadArgs
     saved = 4
+
+    def __init__(self, by_vendor: bool = False) -> None:
+        self.by_vendor = by_vendor
 
     def borrowed(self, args: HeadArgs) -> Collection[int]:
         """Making the logits again takes all of the layer, where PyTorch would have kept them."""
@@ -153,33 +152,25 @@ class HeadLoss(Loss[HeadArgs]):
 
     @property
     def implementations(self) -> Sequence[Implementation[HeadArgs]]:
-        return self.implementation(), self.implementation(VENDOR, vendor=True)
+        return self.implementation(), HeadLoss(by_vendor=True).implementation(VENDOR)
 
-    def plan(self, backend: Backend, args: HeadArgs, vendor: bool = False) -> Plan:
+    def plan(self, backend: Backend, args: HeadArgs) -> Plan:
         x, count, (classes, features) = args.x, args.target.numel(), args.weight.shape
-        if not vendor:
+        if not self.by_vendor:
             return backend.plan("linear_cross_entropy", x, x.dtype, count, features, classes)
         kernel, objection = backend.plan("cross_entropy", x, x.dtype, count, classes)
         return kernel and VENDOR, objection
 
-    def forward(
-        self, backend: Backend, args: HeadArgs, training: bool, vendor: bool = False
-    ) -> Tensors:
+    def forward(self, backend: Backend, args: HeadArgs, training: bool) -> Tensors:
         loss, *sums, factor = results = self.empty_results(backend, args, training)
         check_labels(self.name, labels_of(*args[3:7]), args.weight.shape[0])
-        _run(backend, args, loss, [*sums, None, factor], vendor)
+        self._run(backend, args, loss, HeadGradients(*sums, factor=factor))
         if not training:
             deferred_checks.finish()
         return results
 
     def backward(
-        self,
-        backend: Backend,
-        args: HeadArgs,
-        saved: Tensors,
-        grads: Tensors,
-        needs: Needs,
-        vendor: bool = False,
+        self, backend: Backend, args: HeadArgs, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
         deferred_checks.finish_after_backward()
         *sums, factor = saved
@@ -188,7 +179,8 @@ class HeadLoss(Loss[HeadArgs]):
             factor = factor * grads[0]
         else:
             sums, is_ours = _empty_sums(backend, args, needs), True
-            _run(backend, args, None, [*sums, grads[0], None], vendor)
+            grad_loss = by_row(grads[0], args.reduction)
+            self._run(backend, args, None, HeadGradients(*sums, grad_loss=grad_loss))
             factor = args.x.new_ones((), dtype=torch.float32)
 
         found: Gradients = [None] * len(needs)
@@ -200,23 +192,18 @@ class HeadLoss(Loss[HeadArgs]):
                 backend.on(made).scale_gradient(made.view(-1), factor, found[at].view(-1))
         return found
 
+    def _run(self, backend: Backend, args: HeadArgs, loss: Any, grads: HeadGradients) -> None:
+        head = Head(rows(args.x), args.weight, dense_or_none(args.bias), args.chunk_rows)
+        grads = grads if grads.x is None else grads._replace(x=rows(grads.x))
+        labels, loss = labels_of(*args[3:7]), by_row(loss, args.reduction)
+        if self.by_vendor:
+            vendor_chunks(backend, head, labels, loss, grads)
+        else:
+            backend.on(head.x).linear_cross_entropy(head, labels, loss, grads)
+
 
 def _gradient_dtype(args: HeadArgs, position: int) -> torch.dtype:
     return torch.float32 if args.float32_grads[position] else args.x.dtype
-
-
-def _run(
-    backend: Backend, args: HeadArgs, loss: Tensor | None, fields: Gradients, vendor: bool
-) -> None:
-    grad_x, grad_weight, grad_bias, grad_loss, factor = fields
-    grad_x, grad_loss = None if grad_x is None else rows(grad_x), by_row(grad_loss, args.reduction)
-    grads = HeadGradients(grad_x, grad_weight, grad_bias, grad_loss, factor)
-    head = Head(rows(args.x), args.weight, dense_or_none(args.bias), args.chunk_rows)
-    labels, loss = labels_of(*args[3:7]), by_row(loss, args.reduction)
-    if vendor:
-        vendor_chunks(backend, head, labels, loss, grads)
-    else:
-        backend.on(head.x).linear_cross_entropy(head, labels, loss, grads)
 
 
 HEAD_LOSS = register(HeadLoss())

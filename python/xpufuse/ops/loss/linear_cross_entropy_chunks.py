@@ -23,8 +23,8 @@ class HeadGradients(NamedTuple):
     x: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
-    grad_loss: Tensor | None
-    factor: Tensor | None
+    grad_loss: Tensor | None = None
+    factor: Tensor | None = None
 
 
 def vendor_chunks(
