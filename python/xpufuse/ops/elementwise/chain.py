@@ -1,5 +1,6 @@
 """As many steps as one kernel takes, and what their backward pass needs."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -119,29 +120,30 @@ class Chain(NamedTuple):
                 steps.append((name, *numbers) if operand is None else (name, operand))
         return steps
 
-    def fields(self, view: View, operands: Operands, grads: Operands = ()) -> list[Fields]:
-        """The fields of each C++ Step."""
+    def epilogue(self, view: View, operands: Operands) -> Fields:
+        """The `steps` and `truths` of the C++ Epilogue."""
+        truths = self.frame.empty_booleans() if self.compares else None
+        return dict(steps=self._step_fields(view, operands, [None] * len(operands)), truths=truths)
+
+    def _step_fields(self, view: View, operands: Operands, grads: Operands) -> list[Fields]:
+        """Those of each C++ Step."""
 
         def seen(tensor: Tensor | None) -> Tensor | None:
             if tensor is None:
                 return None
-            if tensor.numel() < elements:
+            if tensor.numel() < math.prod(self.frame.shape):
                 return self.frame.table(tensor)
             return view(dense(tensor, self.frame.channels_last))
 
-        elements = torch.Size(self.frame.shape).numel()
         fields: list[Fields] = []
-        for index, (name, numbers, _) in enumerate(self.links):
-            if name == "dropout":
-                fields.append(
-                    dict(operation="mul", first=1 / (1 - numbers[0]), mask=operands[index])
-                )
-                continue
+        for (name, numbers, _), operand, grad in zip(self.links, operands, grads, strict=True):
             first, second, *_ = *numbers, 0, 0
-            grad = seen(grads[index]) if grads else None
+            if name == "dropout":
+                fields.append(dict(operation="mul", first=1 / (1 - first), mask=operand))
+                continue
             name = _WITH_NUMBER.get(name, name) if numbers else name
             second = _SLOPE_AT_KINK.get(name, second)
-            tensors = dict(operand=seen(operands[index]), grad_operand=grad)
+            tensors = dict(operand=seen(operand), grad_operand=seen(grad))
             fields.append(dict(operation=name, first=first, second=second, **tensors))
         return fields
 
@@ -177,14 +179,13 @@ class Chain(NamedTuple):
         writes = any(each is not None for each in written)
         if changing or writes or grad_bias is not None:
             # Adding the absent operands to the output leaves it, and so relu's derivative, alone.
-            steps = self.fields(view, operands, written)
             plain_relu = self.saves_output and not writes
             incoming = dict(
                 grad_out=view(grad),
                 activation="relu" if plain_relu else "none",
                 pre_activation=None if saved is None else view(dense(saved, layout)),
                 grad_bias=grad_bias,
-                steps=() if plain_relu else steps,
+                steps=() if plain_relu else self._step_fields(view, operands, written),
             )
             backend.on(grad).epilogue_backward(incoming, grad_z=view(grad_z) if changing else None)
         return grad_z, grads
@@ -202,29 +203,22 @@ def fit(frame: Frame, steps: Steps, x: Tensor) -> tuple[Chain | None, Operands]:
     links: list[Link] = []
     operands: list[Tensor | None] = []
     last_reader, tables = -1, 0
+    widens = x.dtype != torch.float32 and autocast_widens(x)
     for name, *arguments in steps[:MOST_STEPS]:
         operand = None
         if arguments and isinstance(arguments[0], Tensor):
             operand = frame.fitted(arguments[0])
-            if operand is None:
+            tables += operand is not None and operand.shape != frame.shape
+            if operand is None or tables > MOST_TABLES:
                 break
-            tables += operand.shape != frame.shape
-            if tables > MOST_TABLES:
-                break
-        elif not _takes_numbers(name, arguments) or (name in _WIDENED and _widens(x)):
+        elif not _takes_numbers(name, arguments) or (widens and name in _WIDENED):
             break
-        scales_trainable = operand is not None and operand.requires_grad and name not in _ADDITIVE
-        if name not in _LINEAR or scales_trainable:
+        if name not in _LINEAR or (wants_gradient(operand) and name not in _ADDITIVE):
             last_reader = len(links)
-        links.append(
-            Link(name, (*arguments,)) if operand is None else Link(name, (), operand.shape)
-        )
+        link = Link(name, (*arguments,)) if operand is None else Link(name, (), operand.shape)
+        links.append(link)
         operands.append(operand)
     return Chain(frame, (*links,), last_reader) if links else None, operands
-
-
-def _widens(x: Tensor) -> bool:
-    return x.dtype != torch.float32 and autocast_widens(x)
 
 
 def _takes_numbers(name: str, numbers: Sequence[float]) -> bool:

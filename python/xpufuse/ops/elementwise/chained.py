@@ -22,12 +22,9 @@ from xpufuse.runtime.saving import with_copies, with_stand_ins
 
 
 class ChainArgs(NamedTuple):
-    """A plan is made from the first three alone."""
-
     x: Tensor
     head: Any  # The arguments of what makes the first value.
-    length: int
-    chain: Any = None
+    chain: Any = None  # A product is chosen before it has one.
     operands: Operands = ()
     kept: Operands = ()  # The operands as backward finds them.
 
@@ -89,12 +86,11 @@ class Chained(Operator[ChainArgs]):
         (grad,) = grads
         chain, count = args.chain, self.head_tensors
         # No derivative depends on a tensor that was not saved, so zeros stand in for it.
+        kept = saved[0] if chain.saves_value else None, *args.operands
         shapes = grad.shape, *[link.operand_shape for link in chain.links]
         tensors = [
             grad.new_zeros(shape) if tensor is None and shape is not None else tensor
-            for tensor, shape in zip(
-                (saved[0] if chain.saves_value else None, *args.operands), shapes, strict=True
-            )
+            for tensor, shape in zip(kept, shapes, strict=True)
         ]
         if chain.saves_output:
             grad = torch.ops.aten.threshold_backward(grad, saved[0], 0)
@@ -103,15 +99,11 @@ class Chained(Operator[ChainArgs]):
             return (apply_steps(z, chain.steps(operands)[: -1 if chain.saves_output else None]),)
 
         with torch.autocast(grad.device.type, enabled=False):
-            grad_z, *found = pull_back(
-                steps, tensors, (grad,), (any(needs[:count]), *needs[count:])
-            )
+            wanted = any(needs[:count]), *needs[count:]
+            grad_z, *found = pull_back(steps, tensors, (grad,), wanted)
         return [*self.through_intermediates(args, (grad_z,), needs)[:count], *found]
 
-    def differentiate(
-        self, args: ChainArgs, saved: Tensors, grads: Tensors, needs: Needs
-    ) -> Gradients:
-        return self.reference_backward(args, saved, grads, needs)
+    differentiate = reference_backward
 
     def through_intermediates(self, args: ChainArgs, grads: Tensors, needs: Needs) -> Gradients:
         """From the first value to the head's tensors."""
@@ -119,7 +111,7 @@ class Chained(Operator[ChainArgs]):
             with torch.autocast(args.x.device.type, enabled=False):
                 wanted = needs[: self.head_tensors]
                 grads = (*self.producer.through_intermediates(args.head, grads, wanted),)
-        return [*grads, *[None] * args.length]
+        return [*grads, *[None] * len(args.operands)]
 
     def to_save(self, args: ChainArgs, results: Tensors) -> Tensors:
         producer, head = self.producer, args.head[: self.head_tensors]
@@ -133,4 +125,4 @@ class Chained(Operator[ChainArgs]):
         (chain, *options), (saved, *rest) = options, tensors
         length, like = len(chain.links), next(each for each in grads if each is not None)
         head = self.producer.arguments(*rest[length:], *options) if self.producer else ()
-        return ChainArgs(like, head, length, chain, rest[:length]), (saved,)
+        return ChainArgs(like, head, chain, rest[:length]), (saved,)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from xpufuse.ops.arguments import padded
 from xpufuse.ops.elementwise.steps import Steps
-from xpufuse.runtime.eligibility import why_not_plain
-from xpufuse.runtime.layout import dense_strides, is_dense, prefers_channels_last
+from xpufuse.runtime.eligibility import why_not_eager
+from xpufuse.runtime.layout import broadcasts_to, dense_strides, is_dense, prefers_channels_last
 
 # Rows shorter than this would leave most of each vector empty.
 SHORTEST_ROW = 8
@@ -28,30 +29,40 @@ class Frame(NamedTuple):
         strides = dense_strides(self.shape, self.channels_last)
         return torch.empty_strided(self.shape, strides, dtype=torch.bool, device=self.device)
 
+    def sizes(self) -> list[int]:
+        """How many samples, channels and positions there are."""
+        dims = [*zip(self.shape, self.roles, strict=True)]
+        return [math.prod(size for size, its in dims if its == role) for role in "ncp"]
+
     def view(self, tensor: Tensor) -> Tensor:
-        return tensor.as_strided(*_geometry(self.shape, self.roles, self.channels_last))
+        channels_last = self.channels_last or self.roles.endswith("c")
+        return tensor.as_strided(self.sizes(), dense_strides(self.sizes(), channels_last))
 
     def table(self, operand: Tensor) -> Tensor:
         """A fitted operand that is broadcast, as [1 or samples, channels]."""
-        (_, channels, _), _ = _geometry(self.shape, self.roles, self.channels_last)
-        return operand.contiguous().view(-1, channels)
+        return operand.contiguous().view(-1, self.sizes()[1])
 
     def fitted(self, operand: Tensor) -> Tensor | None:
         """The operand with the value's shape or a table's, if a kernel can read it."""
-        if (
-            why_not_plain((operand,))
-            or operand.dtype != self.dtype
-            or operand.device != self.device
-            or operand.is_neg()
-        ):
+        is_alike = operand.dtype == self.dtype and operand.device == self.device
+        if why_not_eager((operand,)) or not (is_alike and broadcasts_to(operand.shape, self.shape)):
             return None
-        own = operand.shape
-        shape = self.shape if own == self.shape else _fitted_shape(own, self.shape, self.roles)
+        shape = self._fitted_shape(operand.shape)
         if shape is None:
             return None
-        if shape != own:
-            operand = operand.expand(shape)
+        operand = operand if shape == operand.shape else operand.expand(shape)
         return operand if shape != self.shape or is_dense(operand, self.channels_last) else None
+
+    def _fitted_shape(self, operand: Sequence[int]) -> Sequence[int] | None:
+        sizes, roles = padded(operand, len(self.shape)), self.roles
+        if sizes == self.shape:
+            return sizes
+        varying = {role for role, size in zip(roles, sizes, strict=True) if size > 1} | {"c"}
+        if "p" in varying:
+            return None
+        table = tuple(size if roles[dim] in varying else 1 for dim, size in enumerate(self.shape))
+        # Leading ones would only cost a view.
+        return operand if table == sizes else table
 
 
 def frame_for(value: Tensor, steps: Steps) -> Frame | None:
@@ -68,18 +79,10 @@ def frame_for(value: Tensor, steps: Steps) -> Frame | None:
     return Frame(shape, channels_last, roles, value.dtype, value.device)
 
 
-def _padded(operand: Sequence[int], shape: Sequence[int]) -> tuple[int, ...] | None:
-    """The operand's sizes along the value's dimensions, if it broadcasts to the value's shape."""
-    sizes = (1,) * (len(shape) - len(operand)) + tuple(operand)
-    if len(sizes) > len(shape) or any(a not in (1, b) for a, b in zip(sizes, shape, strict=True)):
-        return None
-    return sizes
-
-
 def _roles(shape: Sequence[int], operand: Sequence[int]) -> str:
     """For a contiguous value: the positions are the last run of dimensions that are broadcast."""
-    rank, sizes = len(shape), _padded(operand, shape)
-    if sizes is None:
+    rank, sizes = len(shape), padded(operand, len(shape))
+    if not broadcasts_to(operand, shape):
         return "p" * rank
     start = end = max(dim for dim in range(rank) if sizes[dim] != shape[dim]) + 1
     while start > 0 and sizes[start - 1] == 1:
@@ -93,25 +96,3 @@ def _roles(shape: Sequence[int], operand: Sequence[int]) -> str:
             first -= 1
         roles, row = "n" * first + "c" * (start - first) + "p" * (rank - start), shape[start:]
     return roles if math.prod(row) >= SHORTEST_ROW else "p" * rank
-
-
-def _fitted_shape(operand: Sequence[int], shape: Sequence[int], roles: str) -> Sequence[int] | None:
-    sizes = _padded(operand, shape)
-    if sizes is None or sizes == shape:
-        return sizes
-    varying = {role for role, size in zip(roles, sizes, strict=True) if size > 1} | {"c"}
-    if "p" in varying:
-        return None
-    table = tuple(size if role in varying else 1 for role, size in zip(roles, shape, strict=True))
-    # Leading ones would only cost a view.
-    return operand if table == sizes else table
-
-
-def _geometry(
-    shape: Sequence[int], roles: str, channels_last: bool
-) -> tuple[Sequence[int], Sequence[int]]:
-    sizes = tuple(
-        math.prod(size for size, its in zip(shape, roles, strict=True) if its == role)
-        for role in "ncp"
-    )
-    return sizes, dense_strides(sizes, channels_last or roles.endswith("c"))

@@ -10,7 +10,7 @@ from xpufuse.ops.elementwise.chained import ChainArgs, Chained, why_not_worth_it
 from xpufuse.ops.elementwise.frame import frame_for
 from xpufuse.ops.elementwise.steps import MOST_STEPS, Steps, absorb, apply_steps, checked_steps
 from xpufuse.runtime.backends import Backend, Plan
-from xpufuse.runtime.choice import Choice, announce_declined, choose
+from xpufuse.runtime.choice import announce_declined, choose, decline_all
 from xpufuse.runtime.eligibility import why_not_eager
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.layout import empty_like
@@ -45,33 +45,22 @@ def finish(operator: str, value: Tensor, steps: Steps, owns_value: bool = True) 
         if objection := why_not_eager((value,)):
             announce_declined(POINTWISE, objection)
             break
-        choice = choose(POINTWISE, ChainArgs(value, None, len(steps)))
-        if choice.implementation is None:
-            choice.announce(POINTWISE.name)
-            break
-        value, taken = _start(operator, value, steps, choice, owns_value)
+        value, taken = _start(operator, value, steps, owns_value)
         steps, owns_value = steps[taken:], True
     return apply_steps(value, steps, operator)
 
 
-def _start(
-    operator: str, x: Tensor, steps: Steps, choice: Choice, owns_x: bool
-) -> tuple[Tensor, int]:
-    """The value after some of the steps, and how many. `choice` was made for all of them."""
+def _start(operator: str, x: Tensor, steps: Steps, owns_x: bool) -> tuple[Tensor, int]:
+    """The value after some of the steps, and how many."""
     frame = frame_for(x, steps[:MOST_STEPS]) if x.numel() else None
     chain, operands = fit(frame, steps, x) if frame else (None, ())
-    if chain is None:
-        announce_declined(
-            POINTWISE, f"{steps[0][0]} has a layout, dtype or number that the kernel does not take"
-        )
-        return apply_steps(x, steps[:1], operator), 1
-    args = ChainArgs(x, (x,), len(operands), chain, operands)
-    if args.length < len(steps):
-        choice = choose(POINTWISE, args)
+    args, taken = ChainArgs(x, (x,), chain, operands), max(len(operands), 1)
+    unfit = f"{steps[0][0]} has a layout, dtype or number that the kernel does not take"
+    choice = decline_all(POINTWISE, unfit) if chain is None else choose(POINTWISE, args)
     if choice.implementation is None:
         choice.announce(POINTWISE.name)
-        return apply_steps(x, steps[: args.length], operator), args.length
-    return POINTWISE.run(choice, args, (), owns_x), args.length
+        return apply_steps(x, steps[:taken], operator), taken
+    return POINTWISE.run(choice, args, (), owns_x), taken
 
 
 class Pointwise(Chained):
@@ -79,16 +68,16 @@ class Pointwise(Chained):
     head_tensors = 1
 
     def plan(self, backend: Backend, args: ChainArgs) -> Plan:
-        return "fused", why_not_worth_it(backend, args.x, args.x.numel(), args.length - 1)
+        return "fused", why_not_worth_it(backend, args.x, args.x.numel(), len(args.operands) - 1)
 
     def forward(self, backend: Backend, args: ChainArgs, training: bool) -> Tensors:
         x, chain, frame = args.x, args.chain, args.chain.frame
-        truths = frame.empty_booleans() if chain.compares else None
         # A comparison leaves `out` alone.
         out = x if chain.compares else empty_like(backend, x, frame.channels_last)
-        epilogue = dict(steps=chain.fields(frame.view, args.operands), truths=truths)
+        epilogue = chain.epilogue(frame.view, args.operands)
         backend.on(x).epilogue_forward(frame.view(x), epilogue, frame.view(out))
-        return out if truths is None else truths, x if training and chain.saves_value else None
+        saved = x if training and chain.saves_value else None
+        return epilogue["truths"] if chain.compares else out, saved
 
     def backward(
         self, backend: Backend, args: ChainArgs, saved: Tensors, grads: Tensors, needs: Needs

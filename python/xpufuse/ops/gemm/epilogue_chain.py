@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpufuse.ops.arguments import check_addable
+from xpufuse.ops.arguments import check_addable, replaced
 from xpufuse.ops.elementwise.chain import Chain, Operands, fit
 from xpufuse.ops.elementwise.chained import ChainArgs, Chained, why_not_worth_it
 from xpufuse.ops.elementwise.frame import Frame
@@ -29,9 +29,7 @@ class EpilogueChain(Chained):
     head_tensors = 3
 
     def __init__(self, product: Product[Any]) -> None:
-        self.name, self.product = product.name, product
-        self.producer = product
-        self.activation_index = [*product.arguments.__annotations__].index("activation")
+        self.name, self.producer, self.product = product.name, product, product
         super().__init__()
 
     @property
@@ -48,41 +46,30 @@ class EpilogueChain(Chained):
     ) -> Tensor:
         """As route_with_residual(), and then the steps, which have been checked."""
         activation, residual, rest = absorb(args.activation, args.residual, then, shape)
-        plain = self._with(args, activation or "none", residual)
-        if then and not (torch.compiler.is_compiling() or objection or why_not_eager(args[:3])):
+        plain = replaced(args, activation=activation or "none", residual=residual)
+        if rest and not (torch.compiler.is_compiling() or objection or why_not_eager(args[:3])):
             if args.residual is not None:
                 check_addable(self.name, "residual", args.residual, args.x, shape)
-            head = self._with(args, "none", None)
-            choice = choose(self, ChainArgs(args.x, head, len(then)))
-            if choice.backend is None:
-                choice.announce(self.name)
-                return finish(self.name, self.product.declined(args)[0], then)
-
-            steps = [*_as_steps(plain), *rest]
-            chain, operands = self._fit(choice.backend, plain, steps, shape) if rest else (None, ())
+            steps, head = _as_steps(plain, rest), args._replace(activation="none", residual=None)
+            choice = choose(self, ChainArgs(args.x, head))
+            chain, operands = self._fit(choice.backend, head, steps, shape)
             if len(operands) > len(steps) - len(rest):
                 head = self.product.for_originals(head, originals) if originals else head
-                request = ChainArgs(args.x, head, len(operands), chain, operands)
-                out = self.run(choice, request, originals)
+                out = self.run(choice, ChainArgs(args.x, head, chain, operands), originals)
                 return finish(self.name, out, steps[len(operands) :])
         out = route_with_residual(self.product, plain, shape, objection, originals)
         return finish(self.name, out, rest)
 
     def _fit(
-        self, backend: Backend, args: Any, steps: Steps, shape: Sequence[int]
+        self, backend: Backend | None, args: Any, steps: Steps, shape: Sequence[int]
     ) -> tuple[Chain | None, Operands]:
         x, elements = args.x, math.prod(shape)
-        too_small = why_not_worth_it(backend, x, elements, len(steps))
-        if not elements or (too_small and not switches.force_kernels):
+        if backend is None or not elements:
+            return None, ()
+        if why_not_worth_it(backend, x, elements, len(steps)) and not switches.force_kernels:
             return None, ()
         layout, roles = self.product.layouts(args)[0], self.product.roles(len(shape))
         return fit(Frame(shape, layout, roles, x.dtype, x.device), steps, x)
-
-    def _with(self, args: Any, activation: str, residual: Tensor | None) -> Any:
-        # Dynamo cannot trace _replace in torch 2.5.
-        values: list[Any] = [*args]
-        values[3], values[self.activation_index] = residual, activation
-        return self.product.arguments(*values)
 
 
 def _with_chain(product: Product[Any], plain: Implementation[Any]) -> Implementation[ChainArgs]:
@@ -93,11 +80,10 @@ def _with_chain(product: Product[Any], plain: Implementation[Any]) -> Implementa
 
     def forward(backend: Backend, args: ChainArgs, training: bool) -> Tensors:
         chain, steps = args.chain, StepsAsActivation()
-        truths = chain.frame.empty_booleans() if chain.compares else None
-        steps.fields = dict(steps=chain.fields(product.by_channel, args.operands), truths=truths)
+        steps.fields = chain.epilogue(product.by_channel, args.operands)
         training = training and chain.saves_value
         out, saved = plain.forward(backend, args.head._replace(activation=steps), training)
-        return out if truths is None else truths, saved
+        return steps.fields["truths"] if chain.compares else out, saved
 
     def backward(
         backend: Backend, args: ChainArgs, saved: Tensors, grads: Tensors, needs: Needs
@@ -114,6 +100,6 @@ def _with_chain(product: Product[Any], plain: Implementation[Any]) -> Implementa
     return Implementation(plain.name, plan, forward, backward)
 
 
-def _as_steps(args: Any) -> list[Step]:
+def _as_steps(args: Any, rest: Steps) -> list[Step]:
     steps: list[Step] = [] if args.activation == "none" else [(args.activation,)]
-    return steps if args.residual is None else [*steps, ("add", args.residual)]
+    return [*steps, *rest] if args.residual is None else [*steps, ("add", args.residual), *rest]
