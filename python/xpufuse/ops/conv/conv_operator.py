@@ -9,21 +9,12 @@ from torch import Tensor
 
 from xpufuse.ops.conv.conv_shapes import out_shape
 from xpufuse.ops.gemm.product import Product
-from xpufuse.runtime.backends import Backend, Plan, stock
+from xpufuse.runtime.backends import Backend, Fields, Plan, stock
 from xpufuse.runtime.dispatch import register
 from xpufuse.runtime.eligibility import wants_gradient
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.layout import dense, dense_or_none, empty_like
 from xpufuse.runtime.operator import Implementation
-
-
-class Geometry(NamedTuple):
-    """The fields of the C++ Conv2dGeometry."""
-
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
-    groups: int
 
 
 class ConvolutionArgs(NamedTuple):
@@ -39,20 +30,14 @@ class ConvolutionArgs(NamedTuple):
     weight_channels_last: bool
     activation: str
 
-    @property
-    def geometry(self) -> Geometry:
-        return Geometry(self.stride, self.padding, self.dilation, self.groups)
-
-    def as_images(self) -> tuple[Tensor, Tensor, Geometry]:
-        """x, weight and the geometry, dense and in two dimensions."""
-        x = dense(self.x, self.x_channels_last)
-        weight = dense(self.weight, self.weight_channels_last)
-        if len(self.stride) == 2:
-            return x, weight, self.geometry
-        return x.unsqueeze(2), weight.unsqueeze(2), self.row_geometry()
-
-    def row_geometry(self) -> Geometry:
-        return Geometry((1, *self.stride), (0, *self.padding), (1, *self.dilation), self.groups)
+    def geometry(self) -> Fields:
+        """The fields of the C++ Conv2dGeometry."""
+        return dict(
+            stride=(1, *self.stride)[-2:],
+            padding=(0, *self.padding)[-2:],
+            dilation=(1, *self.dilation)[-2:],
+            groups=self.groups,
+        )
 
     def overruns_onednn(self) -> bool:
         """Then the vendor and the reference give the filter only its own pixels, and no stride."""
@@ -98,7 +83,10 @@ class Convolution(Product[ConvolutionArgs]):
     def multiply(self, args: ConvolutionArgs, bias: Tensor | None) -> Tensor:
         if args.overruns_onednn():
             return self.convolve(args.pixels_read(args.x), args.weight, bias, 1, 0, 1, args.groups)
-        options = args.stride, args.padding, args.dilation, args.groups
+        options = [args.stride, args.padding, args.dilation, args.groups]
+        defaults = (1,) * self.dims, (0,) * self.dims, (1,) * self.dims, 1
+        while options and options[-1] == defaults[len(options) - 1]:
+            options.pop()  # PyTorch takes most of a microsecond to parse each.
         return self.convolve(args.x, args.weight, bias, *options)
 
     def multiply_backward(
@@ -124,17 +112,19 @@ class Convolution(Product[ConvolutionArgs]):
     def plan(self, backend: Backend, args: ConvolutionArgs) -> Plan:
         if backend.uses_onednn and args.overruns_onednn():
             return None, "on a CPU, oneDNN would overrun its workspace"
-        x = args.x
-        image, filters = x.shape, args.weight.shape
-        problem: tuple[object, ...] = image, filters, args.geometry
-        if len(image) == 3:
-            problem = (*image[:2], 1, image[2]), (*filters[:2], 1, filters[2]), args.row_geometry()
-        return backend.plan("conv2d", x, x.dtype, *problem, args.x_channels_last)
+        shapes = self.by_channel(args.x).shape, self.by_channel(args.weight).shape
+        problem = args.x.dtype, *shapes, args.geometry(), args.x_channels_last
+        return backend.plan("conv2d", args.x, *problem)
+
+    def _operands(self, args: ConvolutionArgs) -> tuple[Tensor, Tensor, Fields]:
+        x = dense(args.x, args.x_channels_last)
+        weight = dense(args.weight, args.weight_channels_last)
+        return self.by_channel(x), self.by_channel(weight), args.geometry()
 
     def forward(self, backend: Backend, args: ConvolutionArgs, training: bool) -> Tensors:
         out, saved = self.empty_results(backend, args, training)
         backend.on(out).conv2d_forward(
-            *args.as_images(), self.epilogue(args, saved), self.by_channel(out)
+            *self._operands(args), self.epilogue(args, saved), self.by_channel(out)
         )
         return out, saved
 
@@ -142,15 +132,9 @@ class Convolution(Product[ConvolutionArgs]):
         self, backend: Backend, args: ConvolutionArgs, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
         found = self.empty_gradients(backend, args, needs)
-        grad_x, grad_weight = [
-            None if each is None else self.by_channel(each) for each in found[:2]
-        ]
-        backend.on(args.x).conv2d_backward(
-            *args.as_images(),
-            self.epilogue_grad(args, saved[0], grads[0], found[2]),
-            grad_x=grad_x,
-            grad_weight=grad_weight,
-        )
+        images = [None if each is None else self.by_channel(each) for each in found[:2]]
+        grad = self.epilogue_grad(args, saved[0], grads[0], found[2])
+        backend.on(args.x).conv2d_backward(*self._operands(args), grad, *images)
         return found
 
     def vendor_plan(self, backend: Backend, args: ConvolutionArgs) -> Plan:
