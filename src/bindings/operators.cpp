@@ -81,7 +81,7 @@ void bind_operators(nb::module_& module) {
   XPUFUSE_BIND(module, group_norm_backward, norm, grad_out, grad_x, grad_affine);
   XPUFUSE_BIND(module, plan_batch_norm, x, activation);
   XPUFUSE_BIND(module, batch_norm_forward, norm, running, eps, residual, out);
-  XPUFUSE_BIND(module, batch_norm_backward, norm, grad_out, grads);
+  XPUFUSE_BIND(module, batch_norm_backward, norm, grad_out, grads, second_grad_out);
   XPUFUSE_BIND(module, plan_row_norm, problem);
   XPUFUSE_BIND(module, row_norm_forward, norm, eps, residual, sum, out);
   XPUFUSE_BIND(module, row_norm_backward, norm, grad_out, grad_sum, grads);

@@ -33,6 +33,6 @@ void norm_forward(const Stream& stream, const Norm& norm, float eps, const Tenso
                   const Tensor& out);
 
 void norm_backward(const Stream& stream, const Norm& norm, const Tensor& grad_out,
-                   const NormGrads& grads);
+                   const NormGrads& grads, const Tensor& second_grad_out = {});
 
 }  // namespace xpufuse

@@ -85,7 +85,7 @@ void norm_forward(const Stream& stream, const Norm& norm, float eps, const Tenso
 }
 
 void norm_backward(const Stream& stream, const Norm& norm, const Tensor& grad_out,
-                   const NormGrads& grads) {
+                   const NormGrads& grads, const Tensor& second_grad_out) {
   const Checks check(norm.across_samples ? "batch_norm_backward" : "group_norm_backward", stream);
   check_norm(check, norm);
   if (norm.activation != Activation::none) check_skip_has_relu(check, norm);
@@ -93,12 +93,14 @@ void norm_backward(const Stream& stream, const Norm& norm, const Tensor& grad_ou
   check_wide(check, "grad_out", grad_out, norm);
   check.alike("grad_x", grads.x, norm.x);
   check_affine(check, grads.affine, norm.x);
-  if (norm.skip || grads.skip) {
+  if (norm.skip || grads.skip || second_grad_out) {
     check.given("skip", norm.skip);
     check.given("grad_skip", grads.skip);
     check.alike("grad_skip", grads.skip, norm.x);
+    check.alike("second_grad_out", second_grad_out, norm.x);
   }
-  if (norm.groups > 0) XPUFUSE_KERNEL(norm_backward)(stream, norm, grad_out, grads);
+  if (norm.groups > 0)
+    XPUFUSE_KERNEL(norm_backward)(stream, norm, grad_out, grads, second_grad_out);
 }
 
 Plan plan_group_norm(const Stream& stream, const Tensor& x, Activation activation) {
@@ -127,8 +129,9 @@ void batch_norm_forward(const Stream& stream, const BatchNorm& norm, const Runni
 }
 
 void batch_norm_backward(const Stream& stream, const BatchNorm& norm, const Tensor& grad_out,
-                         const BatchNormGrads& grads) {
-  norm_backward(stream, lowered(norm), grad_out, {grads.x, {grads.weight, grads.bias}, grads.skip});
+                         const BatchNormGrads& grads, const Tensor& second_grad_out) {
+  norm_backward(stream, lowered(norm), grad_out, {grads.x, {grads.weight, grads.bias}, grads.skip},
+                second_grad_out);
 }
 
 }  // namespace xpufuse

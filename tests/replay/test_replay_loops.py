@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from comparing import DEVICE, FROM_STOCK, STEPS, assert_replayed, compare, counting, explained
+from comparing import (
+    DEVICE,
+    FROM_STOCK,
+    STEPS,
+    Net,
+    Subject,
+    assert_replayed,
+    compare,
+    counting,
+    explained,
+)
+from torch import nn
 from training import (
     CONVNET,
     DROPOUT,
@@ -19,6 +30,7 @@ from training import (
 )
 
 import xpufuse
+from xpufuse.capture.replay import partition
 
 
 def test_a_warm_step_is_one_replay_each_way():
@@ -166,3 +178,18 @@ def test_the_switch_works_in_the_middle_of_a_loop():
     with counting() as counts:
         step(model, batch())
     assert counts == {"forward": 1, "backward": 1}
+
+
+def test_a_residual_network_is_replayed_when_it_is_cut_between_blocks(monkeypatch):
+    def forward(net, x):
+        for block in (net.a, net.b, net.c):
+            x = (block(x) + x).relu()
+        return x
+
+    def block():
+        layers = [(nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4)) for _ in range(2)]
+        return nn.Sequential(*layers[0], nn.SiLU(), *layers[1])
+
+    monkeypatch.setattr(partition, "MOST_GRADIENT_BYTES", 200)  # One block has 192.
+    subject = Subject(lambda: Net(forward, a=block(), b=block(), c=block()))
+    assert_replayed(compare(subject, lambda model: train(model, images)))

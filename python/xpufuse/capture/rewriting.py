@@ -20,6 +20,7 @@ from xpufuse.graph.passes.casts import narrow_results
 from xpufuse.graph.passes.chains import fuse_lone_chains, fuse_producers
 from xpufuse.graph.passes.embeddings import pool_embeddings
 from xpufuse.graph.passes.exposure import name_exposed_tensors
+from xpufuse.graph.passes.forks import fork_block_ends
 from xpufuse.graph.passes.formulas import replace_formulas
 from xpufuse.graph.passes.gates import fuse_gated_mlps, fuse_gates
 from xpufuse.graph.passes.layout import convert, convolutions_to_convert
@@ -84,6 +85,7 @@ def _run_passes(module: GraphModule, settings: Settings) -> None:
     convert(convolutions, changed=strides.hide(graph, convolutions))
     open_multi_head_attention(graph)
     use_quantized_forms(graph)
+    fork_block_ends(graph)
     name_exposed_tensors(graph)
 
 

@@ -18,7 +18,7 @@ void store_sums_over_samples(const Groups& groups, const double* by_entry, const
 }
 
 void norm_backward(const Stream& stream, const Norm& norm, const Tensor& grad_out,
-                   const NormGrads& grads) {
+                   const NormGrads& grads, const Tensor& second_grad_out) {
   const Tensor& grad_x = grads.x;
   const Groups groups(stream, norm);
   const Normalizer normalizer(stream, groups, norm.affine);
@@ -26,11 +26,12 @@ void norm_backward(const Stream& stream, const Norm& norm, const Tensor& grad_ou
       [x = Elements(norm.x), centre = normalizer.centre.data()](auto at)
           XPUFUSE_INLINE_LAMBDA { return at.load(x) - at.by_sample_channel(centre); };
   const Elements out(norm.activation == Activation::none ? norm.skip : Tensor{});
-  const auto grad_z_at = [out, grad_out = Elements(grad_out), map = normalizer.map(norm.skip),
-                          activation = norm.activation](auto at,
-                                                        Vec deviation) XPUFUSE_INLINE_LAMBDA {
-    if (out) return math::Relu::backward(at.load(out), at.load(grad_out));
-    return math::Activations::backward(activation, map(at, deviation), at.load(grad_out));
+  const auto grad_z_at = [out, first = Elements(grad_out), second = Elements(second_grad_out),
+                          map = normalizer.map(norm.skip), activation = norm.activation](
+                             auto at, Vec deviation) XPUFUSE_INLINE_LAMBDA {
+    const Vec grad = second ? at.load(first) + at.load(second) : at.load(first);
+    if (out) return math::Relu::backward(at.load(out), grad);
+    return math::Activations::backward(activation, map(at, deviation), grad);
   };
 
   // grad_z is a skip's gradient. An fp32 grad_x can also hold it between the passes, which spares

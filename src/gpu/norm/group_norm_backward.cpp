@@ -47,17 +47,18 @@ struct SumGradients : GradientSums {
 
 // g is also the skip's gradient.
 struct SumGradientsPastSkip : GradientSums {
-  static constexpr int kInputs = 3;  // x, grad_out, skip
+  static constexpr int kInputs = 4;  // x, grad_out, skip, second_grad_out
   std::array<Elements, kInputs> inputs;
   Elements grad_skip;
   bool skip_is_out;
 
   template <class Access, class Activate, class Channels, class Inputs, class Sums>
   XPUFUSE_DEVICE void step(Index offset, const Channels& maps, Inputs& values, Sums& sums) const {
-    auto& [x, grad, skip] = values;
+    auto& [x, grad, skip, second] = values;
 #pragma unroll
     for (int i = 0; i < Access::kWidth; ++i) {
-      grad[i] = math::Relu::backward(skip_is_out ? skip[i] : maps[i](x[i]) + skip[i], grad[i]);
+      grad[i] = math::Relu::backward(skip_is_out ? skip[i] : maps[i](x[i]) + skip[i],
+                                     grad[i] + second[i]);
       add(sums[i], grad[i], x[i] - maps[i].mean);
     }
     Access::store(grad_skip, offset, grad);
@@ -133,7 +134,7 @@ struct InputGradient {
 };
 
 void norm_backward(const Stream& stream, const Norm& norm, const Tensor& grad_out,
-                   const NormGrads& grads) {
+                   const NormGrads& grads, const Tensor& second_grad_out) {
   const auto layout = norm_layout(norm.x, norm.across_samples);
   const Normalizer normalizer(norm, layout);
   const Elements x = Elements::of(norm.x);
@@ -144,7 +145,8 @@ void norm_backward(const Stream& stream, const Norm& norm, const Tensor& grad_ou
   const RunSums sums =
       norm.skip ? loop_over_channels(stream, layout,
                                      SumGradientsPastSkip{{normalizer},
-                                                          {x, grad, Elements::of(norm.skip)},
+                                                          {x, grad, Elements::of(norm.skip),
+                                                           Elements::of(second_grad_out)},
                                                           grad_skip,
                                                           norm.activation == Activation::none},
                                      {grad_skip})

@@ -6,6 +6,7 @@ An eager call has its kernel make the update, and an observed one makes it with 
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,13 @@ from xpufuse.ops import arguments
 from xpufuse.ops.activations import activate
 from xpufuse.ops.elementwise.pointwise import finish, followed_by
 from xpufuse.ops.elementwise.steps import Steps, checked_steps
-from xpufuse.ops.norm.batch_norm_operator import BATCH_NORM, BatchNormArgs, Running
+from xpufuse.ops.norm.batch_norm_operator import (
+    BATCH_NORM,
+    FORKED_BATCH_NORM,
+    BatchNorm,
+    BatchNormArgs,
+    Running,
+)
 from xpufuse.ops.residual import route_with_residual
 from xpufuse.runtime.backends import LOADERS
 from xpufuse.runtime.choice import announce_declined, choose, infer
@@ -29,6 +36,7 @@ from xpufuse.runtime.eligibility import (
     why_not_plain,
     why_transformed,
 )
+from xpufuse.runtime.gradients import Tensors
 from xpufuse.runtime.layout import prefers_channels_last
 from xpufuse.runtime.plans import prepared
 from xpufuse.switches import switches
@@ -79,10 +87,27 @@ def batch_norm(
         x, weight, bias, skip, *fixed, residual, eps, prefers_channels_last(x), name
     )
     if training and running_mean is not None and running_var is not None:
-        out = _call_and_update(args, Running(running_mean, running_var, momentum), objection)
+        running = Running(running_mean, running_var, momentum)
+        (out,) = _call_and_update(BATCH_NORM, args, running, objection)
     else:
         out = route_with_residual(BATCH_NORM, args, x.shape, objection)
     return finish("batch_norm", out, then)
+
+
+@prepared
+def forked_batch_norm(*given: Any, then: Steps) -> tuple[Tensor, Tensor]:
+    """batch_norm()'s output for each of two readers, neither of which may overwrite it.
+
+    At the end of a residual block, backward then adds their gradients as it first reads them.
+    """
+    x, mean, variance, weight, bias, training, momentum, eps = given
+    is_block_end = len(then) == 2 and _starts_with_add_relu(then, x)
+    if not (is_block_end and training and mean is not None and x.numel()):
+        return (out := batch_norm(*given, then=then)), out
+    objection, layout = _check(x, mean, variance, weight, bias, True, eps), prefers_channels_last(x)
+    args = BatchNormArgs(x, weight, bias, then[0][1], None, None, None, eps, layout, "relu")
+    found = _call_and_update(FORKED_BATCH_NORM, args, Running(mean, variance, momentum), objection)
+    return found[0], found[-1]
 
 
 def _is_like(other: object, x: Tensor) -> bool:
@@ -131,31 +156,30 @@ def _check(
     return None
 
 
-def _call_and_update(args: BatchNormArgs, running: Running, objection: str | None) -> Tensor:
+def _call_and_update(
+    operator: BatchNorm, args: BatchNormArgs, running: Running, objection: str | None
+) -> Tensors:
     x, tensors = args.x, args[:7]  # Up to the residual.
     everything = (*tensors, running.mean, running.variance)
     objection = objection or why_not_plain(everything) or why_transformed()
-    # A kernel whose result may yet be rejected must leave the running statistics alone.
-    updates_later = not objection and (
-        is_observed() or switches.check_finite or is_lazy(everything) or not running.is_dense()
-    )
-    if updates_later and x.device.type not in LOADERS:
-        objection = "there is no back end for the device"
+    is_dense = not objection and running.mean.is_contiguous() and running.variance.is_contiguous()
     if objection:
-        announce_declined(BATCH_NORM, objection)
-        return BATCH_NORM.reference(args, running)[0]
-
-    if updates_later:
-        out, stats = run_registered(BATCH_NORM, [*args])
-        running.move_towards(stats.detach(), x.numel() // x.shape[1])
-        return out
-
-    choice = choose(BATCH_NORM, args)
-    if choice.implementation is None:
-        choice.announce(BATCH_NORM.name)
-        return BATCH_NORM.reference(args, running)[0]
-    updating = replace(choice.implementation, forward=partial(BATCH_NORM.forward, updated=running))
-    choice = choice._replace(implementation=updating)
-    if any_requires_grad(tensors):
-        return apply(BATCH_NORM, tensors, args, choice)[0]
-    return infer(BATCH_NORM, choice, args)[0]
+        announce_declined(operator, objection)
+    # A kernel whose result may yet be rejected must leave the running statistics alone.
+    elif is_observed() or switches.check_finite or is_lazy(everything) or not is_dense:
+        if x.device.type in LOADERS:
+            out, stats = run_registered(BATCH_NORM, [*args])
+            running.move_towards(stats.detach(), x.numel() // x.shape[1])
+            return (out,)
+        announce_declined(operator, "there is no back end for the device")
+    elif (choice := choose(operator, args)).implementation is None:
+        choice.announce(operator.name)
+    else:
+        updating = replace(
+            choice.implementation, forward=partial(operator.forward, updated=running)
+        )
+        choice = choice._replace(implementation=updating)
+        if any_requires_grad(tensors):
+            return apply(operator, tensors, args, choice)
+        return infer(operator, choice, args)
+    return operator.reference(args, running)

@@ -1,7 +1,8 @@
 """activation(batch_norm(x) · weight + bias + skip) + residual"""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from xpufuse.ops.activations import ACTIVATIONS, activate
 from xpufuse.ops.norm.aten import aten_weight, copied_by_aten
 from xpufuse.ops.norm.stats import STATS, GroupedNorm
 from xpufuse.runtime.backends import Backend, Fields, Plan
+from xpufuse.runtime.derivative import Derivative
 from xpufuse.runtime.dispatch import register
 from xpufuse.runtime.eligibility import wants_gradient
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
@@ -32,15 +34,13 @@ class BatchNormArgs(NamedTuple):
     channels_last: bool
     activation: str
 
-    def before_skip(self) -> "BatchNormArgs":
-        return BatchNormArgs._make((*self[:3], None, *self[4:-1], "none"))
-
     def after_norm(self, z: Tensor) -> Tensor:
         return activate(z if self.skip is None else z + self.skip, self.activation, self.residual)
 
-    def through_relu(self, grad: Tensor) -> Tensor:
+    def through_relu(self, grads: Tensors) -> Tensor:
         """The skip's gradient."""
         assert self.skip is not None
+        grad = reduce(torch.add, [each for each in grads if each is not None])
         return dense(ACTIVATIONS["relu"].backward(grad, self.skip.detach()), self.channels_last)
 
     def keeps_bias(self) -> bool:
@@ -65,9 +65,6 @@ class Running(NamedTuple):
     mean: Tensor
     variance: Tensor
     momentum: float
-
-    def is_dense(self) -> bool:
-        return self.mean.is_contiguous() and self.variance.is_contiguous()
 
     def move_towards(self, stats: Tensor, elements: int) -> None:
         measured = stats[:, 0] + stats[:, 1], stats[:, 3] * (elements / (elements - 1))
@@ -101,8 +98,8 @@ class BatchNorm(GroupedNorm[BatchNormArgs]):
         return out, self.rows_of(args, mean, rstd, variance)
 
     def to_save(self, args: BatchNormArgs, results: Tensors) -> Tensors:
-        out, stats = results
-        return *args[:3], None if args.skip is None else out, args.mean, args.variance, stats
+        out = None if args.skip is None else results[0]
+        return *args[:3], out, args.mean, args.variance, results[-1]
 
     def unread(self, args: BatchNormArgs) -> Collection[int]:
         return (2,) if wants_gradient(*args[:3]) else (0, 1, 2, 4, 5)
@@ -117,10 +114,8 @@ class BatchNorm(GroupedNorm[BatchNormArgs]):
     ) -> Gradients:
         if args.skip is None:
             return super().differentiate(args, saved, grads, needs)
-        grad = args.through_relu(grads[0])
-        found = super().differentiate(
-            args.before_skip(), saved, (grad,), (*needs[:3], False, *needs[4:])
-        )
+        grad, norm = args.through_relu(grads), args._replace(skip=None, activation="none")
+        found = super().differentiate(norm, saved, (grad,), (*needs[:3], False, *needs[4:]))
         found[3] = grad if needs[3] else None
         return found
 
@@ -151,18 +146,30 @@ class BatchNorm(GroupedNorm[BatchNormArgs]):
     def backward(
         self, backend: Backend, args: BatchNormArgs, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
-        (grad,) = grads
         has_skip = args.skip is not None
         if has_skip and not any(needs[:3]):  # Then x was not saved.
-            return [None, None, None, args.through_relu(grad), None, None]
+            return [None, None, None, args.through_relu(grads), None, None]
         # The skip's gradient is also what the kernel's first pass leaves for its second.
         found = self.empty_gradients(backend, args, (*needs[:3], has_skip, False, False))
         fields = args.fields(saved[0], "none" if has_skip else args.activation)
         named = dict(x=found[0], weight=found[1], bias=found[2], skip=found[3])
-        backend.on(grad).batch_norm_backward(fields, dense(grad, args.channels_last), named)
-        if not needs[3]:
-            found[3] = None
-        return found
+        grad, *second = [dense(each, args.channels_last) for each in grads if each is not None]
+        backend.on(grad).batch_norm_backward(fields, grad, named, *second)
+        return [*found[:3], found[3] if needs[3] else None, None, None]
+
+
+class ForkedBatchNorm(BatchNorm):
+    """In eager calls with a skip: a second output is an alias of the first."""
+
+    outputs = 2
+
+    def __init__(self) -> None:
+        self.apply = Derivative(self).apply
+
+    def forward(self, *given: Any, **updated: Any) -> Tensors:
+        out, stats = super().forward(*given, **updated)
+        return out, out.detach(), stats
 
 
 BATCH_NORM = register(BatchNorm())
+FORKED_BATCH_NORM = ForkedBatchNorm()

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from xpufuse import functional
+from xpufuse.ops.norm.batch_norm import forked_batch_norm
 from xpufuse.switches import check_finite, force_kernels
 from xpufuse.testing.conformance import autograd, compilation, numerics, tensors
 from xpufuse.testing.conformance.accuracy import LAYOUTS
@@ -121,6 +122,23 @@ def shared(target: Target, problem: BatchNorm, body: Callable[[Target, Problem],
             verify(target, problem, needs=(name,))
     else:
         body(target, problem)
+
+
+@section.check(LAYOUTS, DTYPES)
+def forked(target: Target, layout: tuple[str, ...], dtype: torch.dtype) -> None:
+    """The gradient arrives at either output, or a part of it at each."""
+    problem = batch_norm(SHAPES["vectors"], activation="relu", skips=True)
+    problem = problem.but(channels_last=layout, dtype=dtype)
+
+    def ours(given: Tensors, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        operands = given["x"], *problem.running(given), given["weight"], given["bias"]
+        steps = ("add", given["residual"]), ("relu",)
+        return join(*forked_batch_norm(*operands, True, 0.25, 1e-5, then=steps))
+
+    halves = partial(torch.where, torch.arange(6, device=target.device) % 2 == 0)
+    for join in (halves, lambda first, _: first, lambda _, second: second):
+        verify(target, problem, ours=partial(ours, join=join))
+    verify(target, problem, ours=partial(ours, join=halves), needs=("residual",))
 
 
 @section.check(tensors.VIEWS)
