@@ -65,7 +65,7 @@ def test_a_backward_pass_reuses_what_it_has_read(before, request):
     def pooled_by_training():
         model = DEEP.optimized()
         with counting() as counts:
-            list(train(model, lambda: batch(2**12 if DEVICE == "cpu" else 2**19, WIDTH), steps=3))
+            list(train(model, lambda: batch(2**12 if DEVICE == "cpu" else 2**18, WIDTH), steps=3))
         assert counts == {"forward": 1, "backward": 1, "recordings": 2}
         pooled = pooled_bytes() - before
         xpufuse.empty_cache()
