@@ -83,6 +83,14 @@ def test_a_small_chain_is_declined_and_gives_pytorchs_bits(choices, name):
     assert set(choices) == {"reference"}
 
 
+def test_a_declined_matmul_is_pytorchs_one_call():
+    a, b = torch.randn(5, 20, requires_grad=True), torch.randn(20, 30, requires_grad=True)
+    for _ in range(2):
+        out = xpufuse.functional.matmul(a, b)
+        assert torch.equal(out, a @ b)
+        assert out.grad_fn.next_functions[1][0].variable is b
+
+
 def test_a_large_chain_is_taken_but_not_a_single_step():
     x = torch.ones(2048, 1024)
     with xpufuse.record() as calls:

@@ -104,7 +104,7 @@ class Rotary(Operator[RotaryArgs]):
         if cos.shape[-1] != width:
             pairs = -1 if args.interleaved else -2
             cos, sin = [torch.stack((each, each), pairs).flatten(-2) for each in (cos, sin)]
-        head = x.narrow(-1, 0, width)
+        head = x if width == x.shape[-1] else x.narrow(-1, 0, width)
         out = head * cos + _rotated(head, args.interleaved, -1) * sin
         if width != x.shape[-1]:
             out = torch.cat((out, x[..., width:]), -1)

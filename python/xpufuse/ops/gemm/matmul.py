@@ -10,12 +10,13 @@ from xpufuse.ops import arguments
 from xpufuse.ops.elementwise.pointwise import finish
 from xpufuse.ops.elementwise.steps import Steps, checked_steps
 from xpufuse.ops.gemm.epilogue_chain import EpilogueChain
-from xpufuse.ops.gemm.linear import LinearArgs, linear
+from xpufuse.ops.gemm.linear import LINEAR, LinearArgs, linear
 from xpufuse.ops.gemm.product import Product
 from xpufuse.runtime.autocast import autocast_all, autocast_dtype
 from xpufuse.runtime.backends import Backend
+from xpufuse.runtime.choice import choose
 from xpufuse.runtime.dispatch import register, run_reference
-from xpufuse.runtime.eligibility import why_not_plain
+from xpufuse.runtime.eligibility import is_observed, why_not_plain, why_transformed
 from xpufuse.runtime.gradients import Gradients, Needs
 from xpufuse.runtime.layout import can_merge
 from xpufuse.runtime.operator import Implementation
@@ -42,10 +43,18 @@ def matmul(
     shape = _out_shape(a.shape, b.shape)
     dtypes = (b.dtype,) if autocast_dtype(a) else None
     arguments.check_matches("matmul", "b", b, a, dtypes=dtypes, x_name="a")
-    if b.dim() == 2:
+    if b.dim() == 2 and (then or not _linear_declines(a, b, residual, name)):
         return linear(a, b.t(), activation=activation, residual=residual, then=then)
     a, b = autocast_all(a, b)
     return _matmul(LinearArgs(a, b, None, residual, name), then, shape)
+
+
+def _linear_declines(a: Tensor, b: Tensor, residual: Tensor | None, activation: str) -> bool:
+    """Then PyTorch is best given b as it is, and not transposed twice."""
+    if is_observed() or why_transformed():
+        return False
+    x, weight = autocast_all(a, b.t())
+    return choose(LINEAR, LinearArgs(x, weight, None, residual, activation)).implementation is None
 
 
 def _out_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:

@@ -120,14 +120,15 @@ class CrossEntropy(Loss[CrossEntropyArgs]):
         return args._replace(spends_x=args.owns_x and not switches.check_finite)
 
     def reference(self, args: CrossEntropyArgs) -> Tensors:
+        is_flat = args.target.dim() == 1
         loss = F.cross_entropy(
             rows(args.x).to(args.dtype),
-            args.target.reshape(-1),
+            args.target if is_flat else args.target.reshape(-1),
             ignore_index=args.ignore_index,
             reduction=args.reduction,
             label_smoothing=args.label_smoothing,
         )
-        return (loss.view(args.target.shape) if args.reduction == "none" else loss,)
+        return (loss if is_flat or args.reduction != "none" else loss.view(args.target.shape),)
 
     def reference_forward(self, args: CrossEntropyArgs, training: bool) -> Tensors:
         logits = rows(args.x).float()
