@@ -4,11 +4,14 @@ import re
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import ones
 
 import xpufuse
 from xpufuse import ArgumentError, _cpu
 from xpufuse.functional import conv1d, conv2d, conv3d, group_norm, linear, matmul, pointwise
+from xpufuse.ops.arguments import broadcast
 
 IMAGES, FILTERS = ones(2, 4, 5, 5), ones(6, 4, 3, 3)
 REFUSALS = {
@@ -72,3 +75,16 @@ def test_the_native_library_checks_for_itself():
     stream = xpufuse.runtime.backends.backend_for("cpu").stream(IMAGES)
     with pytest.raises(ValueError, match=r"linear: out is float32 \[2, 2\] but must be \[2, 4\]"):
         _cpu.linear_forward(stream, ones(2, 3), ones(4, 3), out=ones(2, 2))
+
+
+SHAPES = st.lists(st.integers(0, 3), max_size=4)
+
+
+@settings(deadline=None, derandomize=True, database=None)
+@given(SHAPES, SHAPES)
+def test_shapes_broadcast_as_in_pytorch(first, second):
+    try:
+        expected = (ones(first) + ones(second)).shape
+    except RuntimeError:
+        expected = None
+    assert broadcast(first, second) == expected

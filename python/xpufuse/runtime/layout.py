@@ -92,6 +92,10 @@ def rows(tensor: Tensor) -> Tensor:
     return tensor if len(shape) == 2 else tensor.reshape(math.prod(shape[:-1]), shape[-1])
 
 
+def rows_or_none(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else rows(tensor)
+
+
 def can_merge(tensor: Tensor, dims: int) -> bool:
     """Whether that many leading dimensions can be viewed as one."""
     if dims < 2 or tensor.is_contiguous():

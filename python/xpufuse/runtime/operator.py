@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from copy import copy
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -45,6 +45,11 @@ class Operator(ABC, Generic[A]):
     # How many of the latter are intermediate values of the reference, such as a product before its
     # activation. Autograd knows them as outputs, so second derivatives need not make them again.
     intermediates = 0
+    # If the outputs depend on different tensors: for each, the positions of its own.
+    sources: Sequence[Collection[int]] = ()
+    # Names a second implementation: the same methods, with `by_vendor` set.
+    vendor_name: str | None = None
+    by_vendor = False
 
     # From `arguments`: the number of tensors, and of those but a residual that is added last.
     tensors: int
@@ -82,15 +87,17 @@ class Operator(ABC, Generic[A]):
         """`grads` has None for an output that received no gradient, but never for all of them."""
         return self.reference_backward(args, saved, grads, needs)
 
-    def implementation(self, name: str = "fused", **keywords: Any) -> Implementation[A]:
-        """Of the three methods above, which are given these keywords."""
-        plan, forward = partial(self.plan, **keywords), partial(self.forward, **keywords)
-        return Implementation(name, plan, forward, partial(self.backward, **keywords))
+    def implementation(self, name: str = "fused") -> Implementation[A]:
+        return Implementation(name, self.plan, self.forward, self.backward)
 
     @property
     def implementations(self) -> Sequence[Implementation[A]]:
         """A call goes to the first whose plan has no objection."""
-        return (self.implementation(),)
+        if self.vendor_name is None:
+            return (self.implementation(),)
+        twin = copy(self)
+        twin.by_vendor = True
+        return self.implementation(), twin.implementation(self.vendor_name)
 
     # Shapes, layouts and dtypes. Without a back end these also serve a compiler's fake tensors.
 
@@ -161,11 +168,15 @@ class Operator(ABC, Generic[A]):
 
     def constant_outputs(self, needs: Needs) -> Collection[int]:
         """The positions of the outputs that depend on no tensor whose gradient is wanted."""
-        return ()
+        return [out for out, own in enumerate(self.sources) if not any(needs[at] for at in own)]
 
     def needed(self, needs: Needs, grads: Tensors) -> Needs:
         """Which of the wanted gradients exist, given those that the outputs received."""
-        return needs
+        if not self.sources:
+            return needs
+        pairs = zip(self.sources, grads, strict=True)
+        reached = {at for own, grad in pairs if grad is not None for at in own}
+        return [need and at in reached for at, need in enumerate(needs)]
 
     def passed_on(self, needs: Needs, grads: Tensors) -> Gradients | None:
         """The gradients, if they follow from the outputs' with nothing that was saved."""

@@ -3,7 +3,6 @@
 A down projection may follow. Backward keeps the gate's two inputs, and not its result.
 """
 
-import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from xpufuse.runtime.backends import Backend, stock
 from xpufuse.runtime.dispatch import register, run_reference
 from xpufuse.runtime.eligibility import wants_gradient
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors, filled
-from xpufuse.runtime.layout import dense_or_none, empty, empty_like, rows
+from xpufuse.runtime.layout import dense_or_none, empty, empty_like, rows, rows_or_none
 from xpufuse.runtime.plans import prepared
 
 
@@ -95,19 +94,7 @@ def out_shape(args: GatedArgs) -> tuple[int, ...]:
 
 
 def _empty_hidden(backend: Backend | None, args: GatedArgs) -> Tensor:
-    return empty(backend, args.x, (math.prod(args.x.shape[:-1]), args.gate_weight.shape[0]))
-
-
-def _projections(args: GatedArgs) -> tuple[Tensor, Tensor]:
-    gate = F.linear(args.x, args.gate_weight, args.gate_bias)
-    return gate, F.linear(args.x, args.up_weight, args.up_bias)
-
-
-def _after_projections(args: GatedArgs, gate: Tensor, up: Tensor) -> Tensor:
-    hidden = activate(gate, args.activation) * up
-    if args.down_weight is None:
-        return hidden
-    return activate(F.linear(hidden, args.down_weight, args.down_bias), "none", args.residual)
+    return empty(backend, args.x, (*args.x.shape[:-1], args.gate_weight.shape[0]))
 
 
 class Gated(Projections[GatedArgs]):
@@ -116,18 +103,23 @@ class Gated(Projections[GatedArgs]):
     saved = intermediates = sharing = 2
 
     def reference(self, args: GatedArgs) -> Tensors:
-        return (_after_projections(args, *_projections(args)),)
+        return self.from_intermediates(args, *self.to_intermediates(args))
 
     def reference_forward(self, args: GatedArgs, training: bool) -> Tensors:
-        gate, up = _projections(args)
-        values = _after_projections(args, gate, up), rows(gate), rows(up)
+        pair = self.to_intermediates(args)
+        values = *self.from_intermediates(args, *pair), *pair
         return tuple(filled(self.empty_results(None, args, training), values))
 
     def to_intermediates(self, args: GatedArgs) -> Tensors:
-        return tuple(map(rows, _projections(args)))
+        gate = F.linear(args.x, args.gate_weight, args.gate_bias)
+        return gate, F.linear(args.x, args.up_weight, args.up_bias)
 
     def from_intermediates(self, args: GatedArgs, *intermediates: Tensor) -> Tensors:
-        return (_after_projections(args, *intermediates).view(out_shape(args)),)
+        gate, up = intermediates
+        out = activate(gate, args.activation) * up
+        if args.down_weight is not None:
+            out = F.linear(out, args.down_weight, args.down_bias)
+        return (activate(out, "none", args.residual),)
 
     def needed_last(self, needs: Needs) -> Sequence[bool]:
         return [False] * 5 + [*needs[5:]]
@@ -142,9 +134,9 @@ class Gated(Projections[GatedArgs]):
     def forward(self, backend: Backend, args: GatedArgs, training: bool) -> Tensors:
         out, gate, up = self.empty_results(backend, args, training)
         kernels, result, down = backend.on(out), rows(out), args.down_weight
-        hidden = result if down is None else _empty_hidden(backend, args)
+        hidden = result if down is None else rows(_empty_hidden(backend, args))
         if self.by_vendor:
-            pair = (gate, up) if training else (hidden, torch.empty_like(hidden))
+            pair = (rows(gate), rows(up)) if training else (hidden, torch.empty_like(hidden))
             self.project(backend, args, pair)
             kernels.gate_forward(dict(gate=pair[0], up=pair[1], activation=args.activation), hidden)
         else:
@@ -152,7 +144,7 @@ class Gated(Projections[GatedArgs]):
             kernels.gated_linear_forward(rows(args.x), *projections, args.activation, hidden)
         if down is not None:
             bias = dense_or_none(args.down_bias)
-            residual = None if args.residual is None else rows(args.residual.contiguous())
+            residual = rows_or_none(dense_or_none(args.residual))
             if not self.by_vendor:
                 kernels.linear_forward(hidden, down, dict(bias=bias, residual=residual), result)
             else:
@@ -166,7 +158,7 @@ class Gated(Projections[GatedArgs]):
     ) -> Gradients:
         found, down = self.empty_gradients(backend, args, needs), args.down_weight
         grad = hidden = rows(grads[0].contiguous())
-        gate, up = (each.contiguous() for each in saved)
+        gate, up = (rows(each.contiguous()) for each in saved)
         if down is not None:
             hidden = empty_like(backend, gate)
             self.project_backward(backend, (gate, down), (grad,), [hidden, None, None])

@@ -20,7 +20,7 @@ from xpufuse.runtime.backends import Backend, Plan, stock
 from xpufuse.runtime.dispatch import register, run_reference
 from xpufuse.runtime.eligibility import PLAIN_TYPES
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
-from xpufuse.runtime.layout import empty_like, rows
+from xpufuse.runtime.layout import empty_like, rows, rows_or_none
 from xpufuse.runtime.operator import Implementation
 from xpufuse.runtime.plans import prepared
 
@@ -119,7 +119,7 @@ class Linear(Product[LinearArgs]):
     ) -> Gradients:
         grad_x, grad_weight, grad_bias = found = self.empty_gradients(backend, args, needs)
         grad = self.epilogue_grad(args, saved[0], grads[0], grad_bias)
-        x, grad_x = rows(args.x), None if grad_x is None else rows(grad_x)
+        x, grad_x = rows(args.x), rows_or_none(grad_x)
         backend.on(x).linear_backward(x, args.weight, grad, grad_x=grad_x, grad_weight=grad_weight)
         return found
 

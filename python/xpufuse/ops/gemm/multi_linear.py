@@ -1,6 +1,6 @@
 """Several linear layers on one input."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from xpufuse.runtime.autocast import autocast_all
 from xpufuse.runtime.backends import Backend
 from xpufuse.runtime.dispatch import register, route, run_reference
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
-from xpufuse.runtime.layout import empty, rows
+from xpufuse.runtime.layout import empty
 from xpufuse.runtime.plans import prepared
 
 # In one call of a kernel.
@@ -69,16 +69,8 @@ def _padded(outputs: Sequence[Tensor]) -> Tensors:
 class MultiLinear(Projections[MultiLinearArgs]):
     arguments = MultiLinearArgs
     outputs = sharing = MOST_LAYERS
-
-    def needed(self, needs: Needs, grads: Tensors) -> Sequence[bool]:
-        """A layer whose output is not used has no gradients, as in PyTorch."""
-        used = [grad is not None for grad in grads]
-        return [needs[0], *(need and used[at // 2] for at, need in enumerate(needs[1:]))]
-
-    def constant_outputs(self, needs: Needs) -> Collection[int]:
-        if needs[0]:
-            return ()
-        return [at for at in range(MOST_LAYERS) if not any(needs[2 * at + 1 : 2 * at + 3])]
+    # A layer whose output is not used has no gradients, as in PyTorch.
+    sources = (0, 1, 2), (0, 3, 4), (0, 5, 6), (0, 7, 8)
 
     def reference(self, args: MultiLinearArgs) -> Tensors:
         return _padded([F.linear(args.x, weight, bias) for weight, bias in self.layers(args)])
@@ -91,7 +83,7 @@ class MultiLinear(Projections[MultiLinearArgs]):
 
     def forward(self, backend: Backend, args: MultiLinearArgs, training: bool) -> Tensors:
         outputs = self.empty_results(backend, args, training)
-        self.project(backend, args, tuple(rows(each) for each in outputs if each is not None))
+        self.project(backend, args, outputs)
         return outputs
 
     def backward(

@@ -1,7 +1,7 @@
 """What multi_linear and the gates share: linear layers on one input, ours or the vendor's."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -12,8 +12,8 @@ from xpufuse.runtime.autocast import uncast
 from xpufuse.runtime.backends import Backend, Fields, Plan, stock
 from xpufuse.runtime.eligibility import wants_gradient
 from xpufuse.runtime.gradients import Gradients, Tensors
-from xpufuse.runtime.layout import dense_or_none, empty_like, rows
-from xpufuse.runtime.operator import Implementation, Operator
+from xpufuse.runtime.layout import dense_or_none, empty_like, rows, rows_or_none
+from xpufuse.runtime.operator import Operator
 
 # Its tensors are x, and then each layer's weight and bias. The last layers may be absent.
 L = TypeVar("L", bound=Any)
@@ -29,15 +29,11 @@ class ProjectionGrad(NamedTuple):
 
 
 class Projections(Operator[L]):
+    vendor_name = "vendor+epilogue"
     sharing: int  # How many of the layers read x.
 
-    def __init__(self, name: str, by_vendor: bool = False) -> None:
-        self.name, self.by_vendor = name, by_vendor
-
-    @property
-    def implementations(self) -> Sequence[Implementation[L]]:
-        vendors = type(self)(self.name, by_vendor=True)
-        return self.implementation(), vendors.implementation("vendor+epilogue")
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def layers(self, args: L) -> list[tuple[Tensor, Tensor | None]]:
         return [(args[at], args[at + 1]) for at in range(1, self.inputs, 2) if args[at] is not None]
@@ -70,9 +66,9 @@ class Projections(Operator[L]):
         return next((plan for plan in plans if plan[0] is None), plans[0])
 
     def fields(self, args: L, outs: Tensors) -> list[Fields]:
-        """Those of a C++ Projection, for as many layers as there are matrices to write."""
+        """Those of a C++ Projection, for as many layers as there are outputs."""
         return [
-            dict(weight=weight, bias=dense_or_none(bias), out=out)
+            dict(weight=weight, bias=dense_or_none(bias), out=rows_or_none(out))
             for (weight, bias), out in zip(self.layers(args), outs, strict=False)
         ]
 
@@ -88,7 +84,7 @@ class Projections(Operator[L]):
         self, backend: Backend, tensors: Tensors, grad_outs: Tensors, found: Gradients
     ) -> None:
         """`tensors` are an input and each layer's weight and bias. It fills `found` for each."""
-        x, grad_x = rows(tensors[0]), None if found[0] is None else rows(found[0])
+        x, grad_x = rows(tensors[0]), rows_or_none(found[0])
         layers = [
             ProjectionGrad(tensors[at], rows(grad.contiguous()), found[at], found[at + 1])
             for at, grad in zip(range(1, len(found), 2), grad_outs, strict=False)

@@ -28,12 +28,10 @@ from xpufuse.runtime.backends import Backend, Plan
 from xpufuse.runtime.dispatch import register, route
 from xpufuse.runtime.eligibility import KERNEL_DTYPES
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors, filled
-from xpufuse.runtime.layout import can_merge, dense_or_none, empty_like, rows
-from xpufuse.runtime.operator import Implementation
+from xpufuse.runtime.layout import can_merge, dense_or_none, empty_like, rows, rows_or_none
 from xpufuse.runtime.plans import prepared
 
 _NAME = "linear_cross_entropy"
-VENDOR = "vendor+loss"
 
 
 @prepared
@@ -98,9 +96,7 @@ class HeadLoss(Loss[HeadArgs]):
     name = _NAME
     arguments = HeadArgs
     saved = 4
-
-    def __init__(self, by_vendor: bool = False) -> None:
-        self.by_vendor = by_vendor
+    vendor_name = "vendor+loss"
 
     def borrowed(self, args: HeadArgs) -> Collection[int]:
         """Making the logits again takes all of the layer, where PyTorch would have kept them."""
@@ -150,16 +146,12 @@ class HeadLoss(Loss[HeadArgs]):
         tensors: Tensors = args[:3]
         return empty_like(backend, tensors[position], dtype=_gradient_dtype(args, position))
 
-    @property
-    def implementations(self) -> Sequence[Implementation[HeadArgs]]:
-        return self.implementation(), HeadLoss(by_vendor=True).implementation(VENDOR)
-
     def plan(self, backend: Backend, args: HeadArgs) -> Plan:
         x, count, (classes, features) = args.x, args.target.numel(), args.weight.shape
         if not self.by_vendor:
             return backend.plan("linear_cross_entropy", x, x.dtype, count, features, classes)
         kernel, objection = backend.plan("cross_entropy", x, x.dtype, count, classes)
-        return kernel and VENDOR, objection
+        return kernel and self.vendor_name, objection
 
     def forward(self, backend: Backend, args: HeadArgs, training: bool) -> Tensors:
         loss, *sums, factor = results = self.empty_results(backend, args, training)
@@ -194,7 +186,7 @@ class HeadLoss(Loss[HeadArgs]):
 
     def _run(self, backend: Backend, args: HeadArgs, loss: Any, grads: HeadGradients) -> None:
         head = Head(rows(args.x), args.weight, dense_or_none(args.bias), args.chunk_rows)
-        grads = grads if grads.x is None else grads._replace(x=rows(grads.x))
+        grads = grads._replace(x=rows_or_none(grads.x))
         labels, loss = labels_of(*args[3:7]), by_row(loss, args.reduction)
         if self.by_vendor:
             vendor_chunks(backend, head, labels, loss, grads)

@@ -150,6 +150,7 @@ class RowNorm(Operator[RowNormArgs]):
     arguments = RowNormArgs
     outputs = 2
     saved = 1
+    sources = (0, 1, 2, 3), (0, 1)
 
     def __init__(self, name: str, centered: bool) -> None:
         self.name, self.centered = name, centered
@@ -202,13 +203,8 @@ class RowNorm(Operator[RowNormArgs]):
             return True
         return _sum_dtype(args) != torch.float32 and (not self.centered or _is_mixed(args))
 
-    def constant_outputs(self, needs: Needs) -> Collection[int]:
-        return () if needs[0] or needs[1] else (1,)
-
     def passed_on(self, needs: Needs, grads: Tensors) -> Gradients | None:
-        if grads[0] is not None:
-            return None
-        return [grads[1] if needs[0] else None, grads[1] if needs[1] else None, None, None]
+        return [grads[1] if need else None for need in needs] if grads[0] is None else None
 
     def differentiate(
         self, args: RowNormArgs, saved: Tensors, grads: Tensors, needs: Needs

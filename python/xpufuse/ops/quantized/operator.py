@@ -17,7 +17,7 @@ from xpufuse.runtime.dispatch import register
 from xpufuse.runtime.eligibility import wants_gradient
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.layout import can_merge, dense, empty_like, rows
-from xpufuse.runtime.operator import Implementation, Operator
+from xpufuse.runtime.operator import Operator
 
 
 class QuantizedArgs(NamedTuple):
@@ -52,6 +52,8 @@ class QuantizedLinear(Product[QuantizedArgs]):
     name = "quantized_linear"
     arguments = QuantizedArgs
     any_dtype = ("weight", "zeros")
+    # Where no kernel reads the codes, one writes the values for a plain product.
+    vendor_name = "dequantized"
     reference_backward = Operator.reference_backward
 
     def out_shape(self, args: QuantizedArgs) -> Sequence[int]:
@@ -78,19 +80,12 @@ class QuantizedLinear(Product[QuantizedArgs]):
             positions += [5] if wants_gradient(args.down) else [5, 6]
         return positions
 
-    @property
-    def implementations(self) -> Sequence[Implementation[QuantizedArgs]]:
-        """A kernel that reads the codes, or a plain product with the values that one writes."""
-        return self.implementation(), self.implementation("dequantized", fused=False)
+    def plan(self, backend: Backend, args: QuantizedArgs) -> Plan:
+        return (self.vendor_name, None) if self.by_vendor else _plan(backend, args, False)
 
-    def plan(self, backend: Backend, args: QuantizedArgs, fused: bool = True) -> Plan:
-        return _plan(backend, args, False) if fused else ("dequantized", None)
-
-    def forward(
-        self, backend: Backend, args: QuantizedArgs, training: bool, fused: bool = True
-    ) -> Tensors:
+    def forward(self, backend: Backend, args: QuantizedArgs, training: bool) -> Tensors:
         x, matrix, adapter = args.x, matrix_of(args), adapter_of(args)
-        if not fused and not adapter and matrix.rows * matrix.columns <= slices.MOST_ELEMENTS:
+        if self.by_vendor and not adapter and matrix.rows * matrix.columns <= slices.MOST_ELEMENTS:
             whole = range(matrix.rows), range(matrix.columns)
             weight = slices.dequantize(backend, matrix, x, *whole)
             plain = LinearArgs(x, weight, args.bias, args.residual, args.activation)
@@ -99,7 +94,7 @@ class QuantizedLinear(Product[QuantizedArgs]):
         factors, term = adapter.forward(backend, x) if adapter else (None, None)
         out, saved = self.empty_results(backend, args, training)
         kernels, z = backend.on(out), rows(out if saved is None else saved)
-        if not fused:
+        if self.by_vendor:
             slices.multiply(backend, rows(x), matrix, factors, z, args.bias)
             if term is not None:
                 z.add_(term)
@@ -116,13 +111,7 @@ class QuantizedLinear(Product[QuantizedArgs]):
         return out, saved
 
     def backward(
-        self,
-        backend: Backend,
-        args: QuantizedArgs,
-        saved: Tensors,
-        grads: Tensors,
-        needs: Needs,
-        fused: bool = True,
+        self, backend: Backend, args: QuantizedArgs, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
         grad_z, grad_bias = self.through_epilogue(backend, args, saved[0], grads[0], needs)
         grad_z, grad_x, matrix = rows(grad_z), None, matrix_of(args)
@@ -132,7 +121,7 @@ class QuantizedLinear(Product[QuantizedArgs]):
         if needs[0]:
             grad_x = empty_like(backend, args.x)
             kernel, objection = backend.review(self.name, _plan(backend, args, True))
-            if fused and kernel and not objection:
+            if kernel and not (objection or self.by_vendor):
                 backend.on(grad_z).quantized_linear_backward(grad_z, matrix, factors, rows(grad_x))
             else:
                 slices.multiply(backend, grad_z, matrix, factors, rows(grad_x), backward=True)
