@@ -46,15 +46,9 @@ def quantize(
     size = min(checked_group_size(group_size, features), features)
     symmetric = kind == "int8" if symmetric is None else symmetric
     rounding = partial(_round_to_integers, bits=BITS[kind], symmetric=symmetric)
-    codes, scales, zeros = (each.view(rows, -1) for each in _by_group(values, size, rounding))
-    _check_scales(scales, values)
+    codes, *tables = (each.view(rows, -1) for each in _by_group(values, size, rounding))
     return QuantizedWeight.from_integers(
-        codes[:, :features],
-        scales,
-        zeros,
-        bits=BITS[kind],
-        group_size=group_size,
-        dtype=weight.dtype,
+        codes[:, :features], *tables, bits=BITS[kind], group_size=group_size, dtype=weight.dtype
     )
 
 
@@ -67,7 +61,6 @@ def _quantize_nf4(values: Tensor, group_size: int, symmetric: bool | None) -> Qu
     if symmetric is False:
         raise ArgumentError("quantize: nf4 has no zero points, so symmetric cannot be False")
     codes, absmax = _by_group(values.reshape(1, -1), group_size, _round_to_nf4)
-    _check_scales(absmax, values)
     codes = codes.flatten()[: values.numel()].view(values.shape)
     return QuantizedWeight.from_nf4(codes, absmax, group_size=group_size, dtype=values.dtype)
 
@@ -80,7 +73,13 @@ def _by_group(
         values = F.pad(values, (0, padding))
     at_once = max(1, (_CPU_CHUNK if values.is_cpu else _GPU_CHUNK) // size)
     chunks = [rounding(groups.float()) for groups in values.reshape(-1, size).split(at_once)]
-    return [torch.cat(each) for each in zip(*chunks, strict=True)]
+    codes, scales, *zeros = (torch.cat(each) for each in zip(*chunks, strict=True))
+    if not scales.isfinite().all():
+        peak = float(values.abs().max())
+        raise ArgumentError(
+            f"quantize: weight has the value {peak:g}, for which there is no finite scale"
+        )
+    return [codes, scales, *zeros]
 
 
 def _round_to_nf4(groups: Tensor) -> tuple[Tensor, ...]:
@@ -126,11 +125,3 @@ def _round_to_integers(groups: Tensor, bits: int, symmetric: bool) -> tuple[Tens
     scales, zeros = grid(best)
     codes = levels(groups / scales, zeros).add_(zeros)
     return codes.to(torch.uint8), scales.half(), zeros.to(torch.uint8)
-
-
-def _check_scales(scales: Tensor, values: Tensor) -> None:
-    if not scales.isfinite().all():
-        peak = float(values.abs().max())
-        raise ArgumentError(
-            f"quantize: weight has the value {peak:g}, for which there is no finite scale"
-        )

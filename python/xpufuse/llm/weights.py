@@ -10,9 +10,7 @@ from torch import Tensor
 from xpufuse import pickles
 from xpufuse.errors import ArgumentError
 from xpufuse.llm import weights_operators, weights_parts
-from xpufuse.llm.weights_parts import Parts
 from xpufuse.ops.quantized.linear import Quantized, in_feature_order
-from xpufuse.ops.quantized.matrix import middle_code
 from xpufuse.runtime.torch_internals import wrapper_subclass
 
 _TENSORS = ("codes", "scales", "zeros", "order", "g_idx")
@@ -31,6 +29,8 @@ class QuantizedWeight(Quantized):
 
     @staticmethod
     def __new__(cls: Any, state: Mapping[str, Any], dtype: torch.dtype) -> Any:
+        if not dtype.is_floating_point:
+            raise ArgumentError(f"QuantizedWeight: dtype is {dtype} but must be floating-point")
         shape = state["out_features"], state["in_features"]
         strides = shape[1], 1
         step = -1 if state["transposed"] else 1
@@ -63,7 +63,8 @@ class QuantizedWeight(Quantized):
         kind = f"int{bits}"
         codes = weights_parts.checked_codes(kind, codes)
         size = weights_parts.checked_group_size(group_size, codes.shape[1])
-        return cls._of(kind, Parts(codes, scales, zeros, g_idx), group_size, size, dtype)
+        state = weights_parts.store(kind, size, codes, scales, zeros, g_idx)
+        return cls(state | {"group_size": group_size}, dtype)
 
     @classmethod
     def from_nf4(
@@ -83,39 +84,22 @@ class QuantizedWeight(Quantized):
         size = math.gcd(block, features)
         starts = torch.arange(0, codes.numel(), size, device=absmax.device)
         scales = absmax[starts // block].view(rows, -1)
-        return cls._of("nf4", Parts(codes, scales, None, None), block, size, dtype)
+        return cls(weights_parts.store("nf4", size, codes, scales) | {"group_size": block}, dtype)
 
-    @classmethod
-    def _of(
-        cls, kind: str, parts: Parts, group_size: int, size: int, dtype: torch.dtype
-    ) -> "QuantizedWeight":
-        if not dtype.is_floating_point:
-            raise ArgumentError(f"QuantizedWeight: dtype is {dtype} but must be floating-point")
-        parts = weights_parts.checked_parts(kind, parts, size)
-        matrix, order, g_idx = weights_parts.store(kind, parts, size)
-        tensors = matrix.codes, matrix.scales, matrix.zeros, order, g_idx
-        facts = kind, group_size, matrix.group_size, *parts.codes.shape, False
-        return cls(dict(zip((*_TENSORS, *_FACTS), (*tensors, *facts), strict=True)), dtype)
-
-    def integers(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def integers(self) -> weights_parts.Parts:
         """from_integers' codes, scales, zeros and g_idx, as [out, in] even when transposed."""
         if self.kind == "nf4":
             raise ArgumentError("QuantizedWeight: an nf4 weight has no integer parts")
-        size = self._row_group_size()
-        codes, scales, zeros, g_idx = weights_parts.restore(self.fields(), self.g_idx, size)
-        if zeros is None:
-            zeros = codes.new_full(scales.shape, middle_code(self.kind))
-        if g_idx is None:
-            g_idx = weights_parts.consecutive_groups(self.in_features, size, codes.device)
-        return codes.contiguous(), scales.contiguous(), zeros.contiguous(), g_idx
+        size = weights_parts.checked_group_size(self.group_size, self.in_features)
+        return weights_parts.restore(self.fields(), self.g_idx, size)
 
     def nf4(self) -> tuple[Tensor, Tensor]:
         """from_nf4's codes and absmax, as [out, in] even when transposed."""
         if self.kind != "nf4":
             raise ArgumentError(f"QuantizedWeight: an {self.kind} weight has no nf4 parts")
-        size = self._row_group_size()
+        size = math.gcd(self.group_size, self.in_features)
         codes, scales, _, _ = weights_parts.restore(self.fields(), self.g_idx, size)
-        return codes.contiguous(), scales.flatten()[:: self.group_size // size].contiguous()
+        return codes, scales.flatten()[:: self.group_size // size].contiguous()
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """A plain tensor of the same shape, with values rounded once from fp32."""
@@ -132,6 +116,12 @@ class QuantizedWeight(Quantized):
     @property
     def symmetric(self) -> bool:
         return self.zeros is None
+
+    @property
+    def is_reordered(self) -> bool:
+        """Whether its groups are not runs of consecutive features."""
+        runs = weights_parts.consecutive_groups(self.in_features, self.group_size, self.device)
+        return self.g_idx is not None and not self.g_idx.equal(runs)
 
     @property
     def stored_bytes(self) -> int:
@@ -158,14 +148,8 @@ class QuantizedWeight(Quantized):
         self, change: Callable[[Tensor], Tensor], dtype: torch.dtype, transpose: bool = False
     ) -> "QuantizedWeight":
         """With `change` applied to each of the tensors inside."""
-        names, facts = self.__tensor_flatten__()
-        state = dict(zip(_FACTS, facts[:-1], strict=True), transposed=self.transposed != transpose)
-        return type(self)(state | {name: change(getattr(self, name)) for name in names}, dtype)
-
-    def _row_group_size(self) -> int:
-        if self.kind == "nf4":
-            return math.gcd(self.group_size, self.in_features)
-        return weights_parts.checked_group_size(self.group_size, self.in_features)
+        inner = {name: change(getattr(self, name)) for name in self.__tensor_flatten__()[0]}
+        return type(self)(vars(self) | inner | {"transposed": self.transposed != transpose}, dtype)
 
     def __repr__(self, *_: Any, **__: Any) -> str:  # type: ignore[override]
         return (

@@ -51,14 +51,13 @@ def call_operator(cls: type, func: Any, _: object, args: Any = (), kwargs: Any =
     return on_values(func, args, kwargs, Quantized, lambda weight: weight.dequantize())
 
 
-def _is_weight(weight: Any, x: Any, transposed: bool) -> bool:
-    quantized = isinstance(weight, Quantized) and not isinstance(x, Quantized)
-    return quantized and weight.transposed == transposed
+def _is_weight(weight: Any, x: Any) -> bool:
+    return isinstance(weight, Quantized) and not isinstance(x, Quantized)
 
 
 def _is_ours_to_run(weight: Any, x: Any, transposed: bool) -> bool:
     """A graph keeps the product as it is, for optimize() to find its epilogue."""
-    return not is_observed() and _is_weight(weight, x, transposed)
+    return not is_observed() and _is_weight(weight, x) and weight.transposed == transposed
 
 
 def _set_data(weight: Any, other: Any) -> None:
@@ -93,31 +92,25 @@ def _copy(weight: Any, source: Any, non_blocking: bool = False) -> Any:
     """In place, so that every view of the weight sees it."""
     if not all(isinstance(each, Quantized) for each in (weight, source)):
         return NotImplemented
-    (names, facts), (its_names, its_facts) = (
-        each.__tensor_flatten__() for each in (weight, source)
-    )
-    pairs = [(getattr(weight, name), getattr(source, name)) for name in names]
-    if (names, facts[:-1]) != (its_names, its_facts[:-1]) or any(
-        (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) for ours, theirs in pairs
-    ):
+    if _layout(weight) != _layout(source):
         raise ArgumentError(
             f"QuantizedWeight: cannot copy {source} into {weight}, which is quantized differently; "
             "load_state_dict(assign=True) replaces it"
         )
-    for ours, theirs in pairs:
+    for ours, theirs in zip(weight.stored_tensors(), source.stored_tensors(), strict=True):
         ours.copy_(theirs)
     return weight
 
 
+def _layout(weight: Any) -> object:
+    """All but the values, their device and the dtype that it shows."""
+    names, facts = weight.__tensor_flatten__()
+    return names, facts[:-1], [(each.shape, each.dtype) for each in weight.stored_tensors()]
+
+
 def _addmm(bias: Any, x: Any, weight: Any, **factors: Any) -> Any:
     """With the weight turned either way, since a traced backward pass comes here too."""
-    if (
-        not isinstance(weight, Quantized)
-        or isinstance(x, Quantized)
-        or x.dtype not in KERNEL_DTYPES
-        or x.dim() != 2
-        or factors
-    ):
+    if not _is_weight(weight, x) or x.dtype not in KERNEL_DTYPES or x.dim() != 2 or factors:
         return NotImplemented
     if not weight.transposed:
         return NotImplemented if bias is not None else traced_input_gradient(x, weight)

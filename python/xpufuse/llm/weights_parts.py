@@ -5,7 +5,7 @@ sorted by group and padded with zero weights, and x is put in the same order for
 """
 
 import math
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,38 +23,8 @@ from xpufuse.ops.quantized.matrix import (
 )
 from xpufuse.runtime.eligibility import KERNEL_DTYPES
 
-
-class Parts(NamedTuple):
-    """weight[o, i] = (codes[o, i] - zeros[o, g]) * scales[o, g], where g = g_idx[i]."""
-
-    codes: Tensor
-    scales: Tensor
-    zeros: Tensor | None
-    g_idx: Tensor | None
-
-
-class Arrangement(NamedTuple):
-    group_size: int
-    places: Tensor  # The stored column of each input feature.
-    groups: Tensor  # The given group of each stored group.
-
-    @classmethod
-    def of(cls, g_idx: Tensor, group_size: int) -> "Arrangement":
-        size = _whole_runs(min(group_size, len(g_idx)))
-        counts = torch.bincount(g_idx)
-        taken = (counts + size - 1) // size
-        padding = taken * size - counts
-        sorted_groups, features = torch.sort(g_idx.long(), stable=True)
-        places = torch.empty_like(features)
-        ranks = torch.arange(len(g_idx), device=g_idx.device)
-        places[features] = ranks + (padding.cumsum(0) - padding)[sorted_groups]
-        return cls(size, places, torch.repeat_interleave(taken))
-
-    def order(self) -> Tensor:
-        """The feature in each stored column. Padding repeats the last one of its group."""
-        filled, features = self.places.sort()
-        columns = torch.arange(len(self.groups) * self.group_size, device=filled.device)
-        return features[torch.searchsorted(filled, columns, right=True) - 1]
+# The codes, scales, zeros and g_idx of QuantizedWeight.from_integers.
+Parts = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def consecutive_groups(features: int, group_size: int, device: torch.device) -> Tensor:
@@ -62,42 +32,75 @@ def consecutive_groups(features: int, group_size: int, device: torch.device) -> 
 
 
 def store(
-    kind: str, parts: Parts, group_size: int
-) -> tuple[QuantizedMatrix, Tensor | None, Tensor | None]:
-    """The matrix; and unless its columns are the features, their order and g_idx."""
-    codes, scales, zeros, g_idx = parts
+    kind: str,
+    group_size: int,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    g_idx: Tensor | None = None,
+) -> dict[str, Any]:
+    """A QuantizedWeight's state. Only the codes and the group size have been checked."""
     rows, features = codes.shape
+    shape = rows, math.ceil(features / group_size)
     consecutive = consecutive_groups(features, group_size, codes.device)
-    g_idx = consecutive if g_idx is None else g_idx.int()
-    size, order = _whole_runs(min(group_size, features)), None
+    zeros = codes.new_full(shape, middle_code(kind)) if zeros is None else zeros
+    g_idx = consecutive if g_idx is None else g_idx
+    check_table("scales", scales, shape, codes, group_size)
+    if scales.dtype not in KERNEL_DTYPES:
+        raise _error(f"scales is {describe(scales)} but must be float16, bfloat16 or float32")
+    check_table("zeros", zeros, shape, codes, group_size)
+    _check_integers("zeros", zeros, 1 << BITS[kind])
+    check_table("g_idx", g_idx, (features,), codes, group_size)
+    _check_integers("g_idx", g_idx, shape[1])
+
+    scales, zeros, g_idx = scales.detach(), zeros.to(torch.uint8), g_idx.int()
+    is_symmetric, order = (zeros == middle_code(kind)).all(), None
+    size = math.ceil(min(group_size, features) / RUN_COLUMNS) * RUN_COLUMNS
     if (group_size % RUN_COLUMNS and group_size < features) or not g_idx.equal(consecutive):
-        arrangement = Arrangement.of(g_idx, group_size)
-        order, scales = arrangement.order(), scales[:, arrangement.groups]
-        if zeros is None:
-            arranged = codes.new_full((rows, len(order)), middle_code(kind))
-        else:
-            zeros = zeros[:, arrangement.groups]
-            arranged = zeros.repeat_interleave(size, 1)
-        codes = arranged.index_copy_(1, arrangement.places, codes)
-    panels = pack_codes(codes, kind), to_panels(scales)
-    zeros = None if zeros is None else to_panels(zeros)
-    matrix = QuantizedMatrix(kind, rows, codes.shape[1], size, *panels, zeros)
-    return matrix, order, None if order is None else g_idx
+        places, groups = _arrangement(g_idx, size)
+        scales, zeros = scales[:, groups], zeros[:, groups]
+        codes = zeros.repeat_interleave(size, 1).index_copy_(1, places, codes)
+        # Padding repeats the last feature of its group.
+        filled, in_turn = places.sort()
+        columns = torch.arange(codes.shape[1], device=codes.device)
+        order = in_turn[torch.searchsorted(filled, columns, right=True) - 1]
+    sizes = {"out_features": rows, "in_features": features, "stored_group_size": size}
+    return sizes | {
+        "kind": kind,
+        "transposed": False,
+        "codes": pack_codes(codes, kind),
+        "scales": to_panels(scales),
+        "zeros": None if is_symmetric else to_panels(zeros),
+        "order": order,
+        "g_idx": None if order is None else g_idx,
+    }
 
 
 def restore(matrix: QuantizedMatrix, g_idx: Tensor | None, group_size: int) -> Parts:
     """The inverse. A group with no features comes back with a scale of 1."""
-    codes = matrix.unpacked_codes()
-    scales = from_panels(matrix.scales, matrix.rows)
-    zeros = None if matrix.zeros is None else from_panels(matrix.zeros, matrix.rows)
+    codes, scales = matrix.unpacked_codes(), from_panels(matrix.scales, matrix.rows)
+    middle = codes.new_full(scales.shape, middle_code(matrix.kind))
+    zeros = middle if matrix.zeros is None else from_panels(matrix.zeros, matrix.rows)
     if g_idx is None:
-        return Parts(codes, scales, zeros, None)
-    _, places, groups = Arrangement.of(g_idx, group_size)
+        g_idx = consecutive_groups(matrix.columns, group_size, codes.device)
+        return codes.contiguous(), scales.contiguous(), zeros.contiguous(), g_idx
+    places, groups = _arrangement(g_idx, matrix.group_size)
     shape = matrix.rows, math.ceil(len(g_idx) / group_size)
     scales = scales.new_ones(shape).index_copy_(1, groups, scales)
-    if zeros is not None:
-        zeros = zeros.new_full(shape, middle_code(matrix.kind)).index_copy_(1, groups, zeros)
-    return Parts(codes[:, places], scales, zeros, g_idx)
+    zeros = zeros.new_full(shape, middle_code(matrix.kind)).index_copy_(1, groups, zeros)
+    return codes[:, places].contiguous(), scales, zeros, g_idx
+
+
+def _arrangement(g_idx: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The stored column of each feature, and the given group of each stored group of that size."""
+    counts = torch.bincount(g_idx)
+    taken = (counts + size - 1) // size
+    padding = taken * size - counts
+    sorted_groups, features = torch.sort(g_idx.long(), stable=True)
+    places = torch.empty_like(features)
+    ranks = torch.arange(len(g_idx), device=g_idx.device)
+    places[features] = ranks + (padding.cumsum(0) - padding)[sorted_groups]
+    return places, torch.repeat_interleave(taken)
 
 
 def checked_codes(kind: str, codes: Tensor) -> Tensor:
@@ -105,23 +108,6 @@ def checked_codes(kind: str, codes: Tensor) -> Tensor:
         raise _error(f"codes is {describe(codes)} but must be a matrix that is not empty")
     _check_integers("codes", codes, 1 << BITS[kind])
     return codes.to(torch.uint8)
-
-
-def checked_parts(kind: str, parts: Parts, group_size: int) -> Parts:
-    codes, scales, zeros, g_idx = parts
-    rows, features = codes.shape
-    groups = math.ceil(features / group_size)
-    check_table("scales", scales, (rows, groups), codes, group_size)
-    if scales.dtype not in KERNEL_DTYPES:
-        raise _error(f"scales is {describe(scales)} but must be float16, bfloat16 or float32")
-    if zeros is not None:
-        check_table("zeros", zeros, (rows, groups), codes, group_size)
-        _check_integers("zeros", zeros, 1 << BITS[kind])
-        zeros = None if (zeros == middle_code(kind)).all() else zeros.to(torch.uint8)
-    if g_idx is not None:
-        check_table("g_idx", g_idx, (features,), codes, group_size)
-        _check_integers("g_idx", g_idx, groups)
-    return Parts(codes, scales.detach(), zeros, g_idx)
 
 
 def checked_group_size(group_size: int, features: int) -> int:
@@ -146,10 +132,6 @@ def _check_integers(name: str, tensor: Tensor, limit: int) -> None:
     least, most = map(int, torch.aminmax(tensor))
     if least < 0 or most >= limit:
         raise _error(f"{name} has {least if least < 0 else most}, outside 0 to {limit - 1}")
-
-
-def _whole_runs(columns: int) -> int:
-    return columns + -columns % RUN_COLUMNS
 
 
 def _error(problem: str) -> ArgumentError:

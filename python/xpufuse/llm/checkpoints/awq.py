@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from xpufuse.llm.checkpoints import parts
-from xpufuse.llm.checkpoints.gptq import is_reordered
-from xpufuse.llm.checkpoints.parts import FLOATS, CheckpointError, StoredLayer, divided_up
+from xpufuse.llm.checkpoints.parts import CheckpointError, StoredLayer, divided_up
 from xpufuse.llm.weights import QuantizedWeight
 
 KINDS = ("int4",)
@@ -29,24 +28,15 @@ class ScaledActivation(nn.Module):
 def read(layer: StoredLayer, config: dict[str, Any], dtype: torch.dtype) -> QuantizedWeight:
     parts.setting({"version": config.get("checkpoint_format")}, "version", ("gemm",))
     parts.setting(config, "bits", (4,))
-    group_size = parts.group_size_of(config)
-    rows, groups = layer.out_features, layer.groups(group_size)
-    words = divided_up(rows, 8)
-    codes = layer.take("qweight", (layer.in_features, words), torch.int32)
-    zeros = layer.take("qzeros", (groups, words), torch.int32)
-    scales = layer.take("scales", (groups, rows), *FLOATS)
-    return QuantizedWeight.from_integers(
-        _unpack(codes)[:rows],
-        scales.t(),
-        _unpack(zeros)[:rows],
-        bits=4,
-        group_size=group_size,
-        dtype=dtype,
-    )
+    rows = layer.out_features
+    codes = layer.take("qweight", (layer.in_features, divided_up(rows, 8)), torch.int32)
+    size, scales, zeros = layer.take_groups(config, 4)
+    codes, zeros = _unpack(codes)[:rows], _unpack(zeros)[:rows]
+    return QuantizedWeight.from_integers(codes, scales, zeros, bits=4, group_size=size, dtype=dtype)
 
 
 def write(weight: QuantizedWeight, config: dict[str, Any]) -> dict[str, Tensor]:
-    if is_reordered(weight):
+    if weight.is_reordered:
         raise CheckpointError("AWQ has no place for its g_idx")
     if weight.group_size != -1 and weight.in_features % weight.group_size:
         raise CheckpointError(f"AWQ needs whole groups in its {weight.in_features} inputs")

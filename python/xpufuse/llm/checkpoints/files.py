@@ -42,10 +42,8 @@ def unchanged(folder: Path) -> Iterator[None]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
+    with blamed_on(f"{path.name} cannot be read"):
         found = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path.name} cannot be read: {error}") from None
     if not isinstance(found, dict):
         raise CheckpointError(f"{path.name} does not hold a JSON object")
     return found
@@ -70,19 +68,15 @@ def _read_shards(folder: Path, files: object) -> dict[str, Tensor]:
     shards: dict[str, dict[str, Tensor]] = {}
     for name, file in files.items():
         if file not in shards:
-            if not _is_file(folder / file):
-                raise CheckpointError(f"{name} should be in {file}, which is missing")
+            with blamed_on(f"{INDEX} names a file that cannot be read"):
+                if not (folder / file).is_file():
+                    raise CheckpointError(f"{name} should be in {file}, which is missing")
             shards[file] = _read(folder / file)
         if name not in shards[file]:
             raise CheckpointError(f"{name} is not in {file}, where {INDEX} puts it")
     # transformers also loads the tensors that the index leaves out.
     tensors = {name: each for shard in shards.values() for name, each in shard.items()}
     return tensors | {name: shards[file][name] for name, file in files.items()}
-
-
-def _is_file(path: Path) -> bool:
-    with blamed_on(f"{INDEX} names a file that cannot be read"):
-        return path.is_file()
 
 
 def _read(path: Path) -> dict[str, Tensor]:

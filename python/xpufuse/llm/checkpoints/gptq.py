@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from xpufuse.llm.checkpoints import parts
-from xpufuse.llm.checkpoints.parts import FLOATS, WORD_BITS, StoredLayer, divided_up
+from xpufuse.llm.checkpoints.parts import WORD_BITS, StoredLayer, divided_up
 from xpufuse.llm.weights import QuantizedWeight
+from xpufuse.ops.quantized.matrix import BITS
 
 KINDS = "int4", "int8"
 PARTS = "qweight", "qzeros", "g_idx"
@@ -21,34 +22,25 @@ _ONES = {4: 0x11111111, 8: 0x01010101}
 def read(layer: StoredLayer, config: dict[str, Any], dtype: torch.dtype) -> QuantizedWeight:
     version = parts.setting(config, "checkpoint_format", ("gptq", "gptq_v2"))
     bits = 4 if parts.setting(config, "bits", (4, 8)) == 4 else 8
-    group_size = parts.group_size_of(config)
-    rows, columns, groups = layer.out_features, layer.in_features, layer.groups(group_size)
-    per_word = WORD_BITS // bits
-
-    codes = layer.take("qweight", (divided_up(columns, per_word), rows), torch.int32)
-    zeros = layer.take("qzeros", (groups, divided_up(rows, per_word)), torch.int32)
-    scales = layer.take("scales", (groups, rows), *FLOATS)
-    g_idx = None
+    rows, columns = layer.out_features, layer.in_features
+    codes = layer.take("qweight", (divided_up(columns * bits, WORD_BITS), rows), torch.int32)
+    size, scales, zeros = layer.take_groups(config, bits)
+    groups, g_idx = len(zeros), None
     if layer.has("g_idx") or (config.get("desc_act") and groups > 1):
         g_idx = layer.take("g_idx", (columns,), torch.int32, torch.int64)
         if len(outside := g_idx[(g_idx < 0) | (g_idx >= groups)]):
             raise layer.error("g_idx", f"names group {int(outside[0])}, but there are {groups}")
     if version == "gptq":
         zeros = zeros + _ONES[bits]
+    codes, zeros = parts.unpack(codes.t(), bits)[:, :columns], parts.unpack(zeros, bits).t()[:rows]
     return QuantizedWeight.from_integers(
-        parts.unpack(codes.t(), bits)[:, :columns],
-        scales.t(),
-        parts.unpack(zeros, bits).t()[:rows],
-        bits=bits,
-        group_size=group_size,
-        g_idx=g_idx,
-        dtype=dtype,
+        codes, scales, zeros, bits=bits, group_size=size, g_idx=g_idx, dtype=dtype
     )
 
 
 def write(weight: QuantizedWeight, config: dict[str, Any]) -> dict[str, Tensor]:
     codes, scales, zeros, g_idx = weight.integers()
-    bits = _bits(weight)
+    bits = config["bits"]
     ones = _ONES[bits] if config["checkpoint_format"] == "gptq" else 0
     return {
         "qweight": parts.pack(codes, bits).t(),
@@ -64,20 +56,9 @@ def describe(weights: list[QuantizedWeight], skipped: list[str]) -> dict[str, An
         "quant_method": "gptq",
         # GPTQModel refuses others' asymmetric weights in the first version.
         "checkpoint_format": "gptq" if symmetric else "gptq_v2",
-        "bits": _bits(weights[0]),
+        "bits": BITS[weights[0].kind],
         "group_size": weights[0].group_size,
-        "desc_act": any(map(is_reordered, weights)),
+        "desc_act": any(each.is_reordered for each in weights),
         "sym": symmetric,
         "dynamic": {f"-:{re.escape(name)}$": {} for name in skipped} or None,
     }
-
-
-def is_reordered(weight: QuantizedWeight) -> bool:
-    if weight.g_idx is None:
-        return False
-    size = weight.in_features if weight.group_size == -1 else weight.group_size
-    return not weight.g_idx.cpu().long().equal(torch.arange(weight.in_features) // size)
-
-
-def _bits(weight: QuantizedWeight) -> int:
-    return int(weight.kind.removeprefix("int"))

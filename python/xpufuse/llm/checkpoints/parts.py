@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ def errors_from(where: str) -> Iterator[None]:
 
 @contextmanager
 def blamed_on(culprit: str) -> Iterator[None]:
-    """Around transformers, which meets a bad value with any kind of exception."""
+    """Around a library that meets a bad value with any kind of exception."""
     try:
         yield
     except (CheckpointError, ImportError, MemoryError):
@@ -64,8 +65,14 @@ class StoredLayer:
             raise self.error(part, "has a value that is not finite")
         return tensor
 
-    def groups(self, group_size: int) -> int:
-        return 1 if group_size == -1 else divided_up(self.in_features, group_size)
+    def take_groups(self, config: dict[str, Any], bits: int) -> tuple[int, Tensor, Tensor]:
+        """The group size, scales and packed zero points, which GPTQ and AWQ store alike."""
+        size = config.get("group_size", 128)
+        if type(size) is not int or not (is_size(size) or size == -1):
+            raise CheckpointError(f"its quantization has group_size {size!r}, not -1 or a size")
+        groups, rows = 1 if size == -1 else divided_up(self.in_features, size), self.out_features
+        zeros = self.take("qzeros", (groups, divided_up(rows * bits, WORD_BITS)), torch.int32)
+        return size, self.take("scales", (groups, rows), *FLOATS).t(), zeros
 
     def error(self, part: str, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.name}.{part} {problem}")
@@ -79,13 +86,6 @@ def setting(config: dict[str, object], name: str, allowed: Sequence[object]) -> 
         choices = " and ".join(map(repr, allowed))
         raise CheckpointError(f"its quantization has {name} {value!r}, and we read only {choices}")
     return value
-
-
-def group_size_of(config: dict[str, object]) -> int:
-    size = config.get("group_size", 128)
-    if type(size) is not int or not (is_size(size) or size == -1):
-        raise CheckpointError(f"its quantization has group_size {size!r}, not -1 or a size")
-    return size
 
 
 def is_size(value: object) -> bool:

@@ -70,9 +70,7 @@ def load_into(model: nn.Module, state: dict[str, Tensor], quantization: dict[str
     for name, weight in weights.items():
         module = _layer_named(name.removesuffix(".weight"), layers, model).module
         module.weight = nn.Parameter(weight.to(parameter.device), requires_grad=False)
-    _scale_activations(
-        model, {name: each.to(parameter.device) for name, each in activations.items()}
-    )
+    _scale_activations(model, activations)
 
 
 def _skeleton(
@@ -153,7 +151,8 @@ def _take_scaled_activations(
 
 def _scale_activations(model: nn.Module, activations: dict[str, Tensor]) -> None:
     for name, scales in activations.items():
-        model.set_submodule(name, ScaledActivation(model.get_submodule(name), scales).eval())
+        scaled = ScaledActivation(model.get_submodule(name), scales)
+        model.set_submodule(name, scaled.to(next(model.parameters()).device).eval())
 
 
 def _replace_marks(model: nn.Module, marks: dict[str, Tensor], weights: dict[str, Tensor]) -> None:
