@@ -9,7 +9,6 @@ from torch.backends.mkldnn import VERBOSE_OFF, VERBOSE_ON, VERBOSE_ON_CREATION, 
 import xpufuse
 from xpufuse.ipex import llm, successors, torch_names
 from xpufuse.ipex.frontend import optimize
-from xpufuse.ipex.llm.frontend import optimize_transformers
 from xpufuse.ipex.settings import (
     FP32MathMode,
     disable_auto_channels_last,
@@ -44,13 +43,12 @@ __all__ = [
 
 torch_names.install()
 
+has_xpu = xpu.is_available
+optimize_transformers = llm.optimize  # Its older name.
+
 
 def has_cpu() -> bool:
     return True
-
-
-def has_xpu() -> bool:
-    return xpu.is_available()
 
 
 def version() -> None:

@@ -53,21 +53,6 @@ def cast_weights(model: nn.Module, dtype: torch.dtype) -> None:
         model.register_state_dict_post_hook(_SavedDtypes(old_dtypes))
 
 
-class _SavedDtypes:
-    """A hook for state_dict()."""
-
-    _from_public_api = True  # PyTorch's own mark, which an unpickled one needs too.
-
-    def __init__(self, dtypes: dict[str, torch.dtype]) -> None:
-        self._dtypes = dtypes
-
-    def __call__(self, *args: Any) -> None:
-        _save_as(self._dtypes, *args)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickles.reduction("saved dtypes", self._dtypes)
-
-
 def _save_as(
     dtypes: dict[str, torch.dtype], _model: nn.Module, state: dict[str, Any], prefix: str, _: object
 ) -> None:
@@ -79,3 +64,13 @@ def _save_as(
         if value is not None and not isinstance(value, nn.Parameter):
             tie = value.data_ptr(), value.shape
             state[prefix + name] = converted.setdefault(tie, value.to(dtype))
+
+
+class _SavedDtypes(dict[str, torch.dtype]):
+    """A hook for state_dict()."""
+
+    _from_public_api = True  # PyTorch's own mark, which an unpickled one needs too.
+    __call__ = _save_as
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.reduction("saved dtypes", dict(self))

@@ -1,6 +1,5 @@
 """IPEX's settings for the whole process."""
 
-from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
@@ -17,15 +16,12 @@ class FP32MathMode(IntEnum):
     BF32 = 2
 
 
-@dataclass
 class Settings:
     channels_last: bool | None = None
-    math_modes: dict[str, FP32MathMode] = field(
-        default_factory=lambda: {"cpu": FP32MathMode.FP32, "xpu": FP32MathMode.FP32}
-    )
 
 
 settings = Settings()
+_math_modes = {"cpu": FP32MathMode.FP32, "xpu": FP32MathMode.FP32}
 
 
 def enable_auto_channels_last() -> None:
@@ -46,7 +42,7 @@ def enable_onednn_fusion(enabled: bool) -> None:
 def set_fp32_math_mode(mode: FP32MathMode = FP32MathMode.FP32, device: str = "cpu") -> None:
     """Allows oneDNN a narrower format, as far as this torch has a switch for it."""
     _check_device(device)
-    mode = settings.math_modes[device] = FP32MathMode(mode)
+    mode = _math_modes[device] = FP32MathMode(mode)
     onednn: Any = torch.backends.mkldnn
     if device == "cpu" and hasattr(onednn, "conv"):
         for operator in (onednn.matmul, onednn.conv, onednn.rnn):
@@ -59,9 +55,9 @@ def set_fp32_math_mode(mode: FP32MathMode = FP32MathMode.FP32, device: str = "cp
 
 def get_fp32_math_mode(device: str = "cpu") -> FP32MathMode:
     _check_device(device)
-    return settings.math_modes[device]
+    return _math_modes[device]
 
 
 def _check_device(device: str) -> None:
-    if device not in settings.math_modes:
+    if device not in _math_modes:
         raise ArgumentError(f"an fp32 math mode is for the device 'cpu' or 'xpu', not {device!r}")

@@ -1,4 +1,4 @@
-"""`ipex.llm.optimize`, and its older name."""
+"""`ipex.llm.optimize`"""
 
 import copy
 import warnings
@@ -50,22 +50,6 @@ def optimize(
         load_into(model, *_with_settings(low_precision_checkpoint))
     # As in IPEX, the default does not widen a model that was loaded in half precision.
     return llm.optimize(model, None if dtype == torch.float else dtype, quantization_config)
-
-
-def optimize_transformers(
-    model: nn.Module,
-    optimizer: Optimizer | None = None,
-    dtype: torch.dtype = torch.float,
-    inplace: bool = False,
-    device: str = "cpu",
-    quantization_config: str | None = None,
-    qconfig_summary_file: str | None = None,
-    low_precision_checkpoint: Checkpoint | None = None,
-    sample_inputs: Any = None,
-    deployment_mode: bool = True,
-) -> Any:
-    quantization = quantization_config, qconfig_summary_file, low_precision_checkpoint
-    return optimize(model, optimizer, dtype, inplace, device, *quantization)
 
 
 def _check(optimizer: object, device: object, quantization: object, summary: object) -> None:
