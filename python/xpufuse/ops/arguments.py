@@ -10,6 +10,7 @@ from xpufuse.errors import ArgumentError
 from xpufuse.ops.activations import ACTIVATIONS
 from xpufuse.runtime.eligibility import KERNEL_DTYPES
 from xpufuse.runtime.operator import A
+from xpufuse.runtime.recorder import deciding
 
 
 def describe(value: object) -> str:
@@ -60,6 +61,7 @@ def activation_name(operator: str, activation: str | None) -> str:
     return activation
 
 
+@deciding
 def check_matches(
     operator: str,
     name: str,
@@ -79,6 +81,7 @@ def check_matches(
         raise refusal(operator, name, tensor.shape, f"be {list(shape)}", **{x_name: x.shape})
 
 
+@deciding
 def check_floating(
     operator: str, x: Tensor, shape: Sequence[int] | None = None, /, **tensors: Tensor | None
 ) -> None:
