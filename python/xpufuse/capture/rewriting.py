@@ -11,15 +11,15 @@ from xpufuse.capture.aliasing import AliasGuard, needs_guard
 from xpufuse.capture.checkpoints import restore_checkpoints
 from xpufuse.capture.lazy_logits import LazyLogits
 from xpufuse.graph import effects, escapes
+from xpufuse.graph.matching import is_cast
 from xpufuse.graph.nodes import dropout_arguments, example, replace
 from xpufuse.graph.passes import strides
-from xpufuse.graph.passes.adapters import drop_idle_casts, fuse_adapters, use_quantized_forms
+from xpufuse.graph.passes.adapters import fuse_adapters, use_quantized_forms
 from xpufuse.graph.passes.attention import fuse_attention
-from xpufuse.graph.passes.borrowing import copy_borrowed
+from xpufuse.graph.passes.borrowing import copy_borrowed, name_exposed_tensors
 from xpufuse.graph.passes.casts import narrow_results
 from xpufuse.graph.passes.chains import fuse_lone_chains, fuse_producers
 from xpufuse.graph.passes.embeddings import pool_embeddings
-from xpufuse.graph.passes.exposure import name_exposed_tensors
 from xpufuse.graph.passes.forks import fork_block_ends
 from xpufuse.graph.passes.formulas import replace_formulas
 from xpufuse.graph.passes.gates import fuse_gated_mlps, fuse_gates
@@ -53,8 +53,7 @@ def rewrite(module: GraphModule, settings: Settings, inputs_may_alias: bool = Fa
 
 def _run_passes(module: GraphModule, settings: Settings) -> None:
     graph = module.graph
-    _drop_idle_dropouts(graph)
-    drop_idle_casts(graph)
+    _drop_idle_nodes(graph)
     effects.name_results_of_in_place(graph)
     escapes.annotate(graph)
     written = len(graph.nodes)
@@ -106,7 +105,10 @@ def _copy_of(graph: Graph) -> Graph:
     return copy
 
 
-def _drop_idle_dropouts(graph: Graph) -> None:
+def _drop_idle_nodes(graph: Graph) -> None:
+    """PEFT ends each layer with an idle cast, which would stand between it and its epilogue."""
     for node in list(graph.nodes):
-        if (found := dropout_arguments(node)) and found[2] is False:
-            replace([node], found[0])
+        is_idle_dropout = (found := dropout_arguments(node)) and found[2] is False
+        is_plain_cast = is_cast(node) and "memory_format" not in node.kwargs
+        if is_idle_dropout or (is_plain_cast and example(node) is example(node.args[0])):
+            replace([node], node.all_input_nodes[0])

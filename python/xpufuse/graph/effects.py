@@ -3,20 +3,21 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_arg
 
 from xpufuse.graph import schemas
 from xpufuse.graph.nodes import (
     argument,
+    between,
     dropout_arguments,
     example,
     is_in_place,
     is_tensor,
+    nodes_in,
+    reroute,
     spelling,
 )
 from xpufuse.runtime.torch_internals import (
@@ -38,10 +39,9 @@ def annotate(graph: Graph, inputs_may_alias: bool = False) -> None:
     if inputs_may_alias or any(each.op == "get_attr" for each in inputs):
         _join(sharers, inputs)
     for node in graph.nodes:
-        _join(sharers, [*_aliased_inputs(node), node])
+        _join(sharers, [*(each for each in node.all_input_nodes if _may_alias(node, each)), node])
     for node in graph.nodes:
         node.meta["memory"] = sharers[node][0]
-    for node in graph.nodes:
         node.meta["writes"] = {memory(each) for each in _overwritten(node)}
         if schemas.changes_metadata(spelling(node)):
             _mark_as_stale(sharers[node], until=node)
@@ -85,10 +85,7 @@ def writes(node: Node) -> set[Node]:
 
 
 def written_after(node: Node) -> set[Node]:
-    written: set[Node] = set()
-    while (node := node.next).op != "root":
-        written |= writes(node)
-    return written
+    return {each for later in between(node.next) for each in writes(later)}
 
 
 def written_inputs(graph: Graph) -> set[Node]:
@@ -112,6 +109,11 @@ def may_return_its_input(node: Node, source: Node) -> bool:
     return isinstance(example(node), Tensor) and example(node) is example(source)
 
 
+def _may_alias(node: Node, source: Node) -> bool:
+    is_view = not storages(example(node)).isdisjoint(storages(example(source)))
+    return is_view or may_return_its_input(node, source)
+
+
 def keeps_its_inputs(node: Node) -> bool:
     """Whether they leave the graph here, for its caller or for code that we cannot see."""
     return not is_input(node) and spelling(node) in ("", *WATCH_GRADIENTS)
@@ -129,28 +131,19 @@ def has_dropout(call: Node) -> bool:
     return any(step[0] == "dropout" for step in call.meta["steps"])
 
 
-def _aliased_inputs(node: Node) -> list[Node]:
-    own = storages(example(node))
-    return [
-        each
-        for each in node.all_input_nodes
-        if may_return_its_input(node, each) or own & storages(example(each))
-    ]
-
-
 def _overwritten(node: Node) -> list[Node]:
     inputs, name = node.all_input_nodes, spelling(node)
     if not node.op.startswith("call"):
         return []
     if node.target is F.batch_norm:
         statistics = argument(node, "running_mean"), argument(node, "running_var")
-        return _nodes_in(statistics) if argument(node, "training") else []
+        return nodes_in(statistics) if argument(node, "training") else []
     if name in ("batch_norm", "instance_norm"):
-        return _nodes_in((node.args[1:], node.kwargs))
+        return nodes_in((node.args[1:], node.kwargs))
     if name in ("embedding", "embedding_bag"):
         return inputs if argument(node, "max_norm") is not None else []
     if "out" in node.kwargs:
-        return _nodes_in(node.kwargs["out"])
+        return nodes_in(node.kwargs["out"])
     if is_in_place(node):
         return [node.args[0]] if node.args and isinstance(node.args[0], Node) else inputs
     if isinstance(node.target, HigherOrderOperator):
@@ -159,12 +152,6 @@ def _overwritten(node: Node) -> list[Node]:
         is_mutable = schema_of(node.target).is_mutable or schemas.hides_writes(node.target.name())
         return inputs if is_mutable else []
     return inputs if not name or schemas.may_write(name) else []
-
-
-def _nodes_in(arguments: Any) -> list[Node]:
-    found: list[Node] = []
-    map_arg(arguments, found.append)
-    return found
 
 
 def _has_body_that_writes(node: Node) -> bool:
@@ -188,10 +175,9 @@ def name_results_of_in_place(graph: Graph) -> None:
     sharers: dict[Node, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         sharers[memory(node)].append(node)
-    for node in graph.nodes:
         if not (is_in_place(node) and is_tensor(node) and node.args and is_tensor(node.args[0])):
             continue
-        owner, *earlier = (each for each in sharers[memory(node)] if each < node)
+        owner, *earlier = sharers[memory(node)][:-1]
         readers = (user for each in (owner, *earlier) for user in each.users if user < node)
         if (
             spelling(owner)
@@ -200,10 +186,7 @@ def name_results_of_in_place(graph: Graph) -> None:
             and modes[owner] == modes[node]
             and all(each.meta.get("private") for each in earlier)
         ):
-            target = node.all_input_nodes[0]
-            for user in list(target.users):
-                if user > node:
-                    user.replace_input_with(target, node)
+            reroute(node.all_input_nodes[0], through=node)
             node.meta["private"] = True
 
 
@@ -216,8 +199,7 @@ def why_not_delay(nodes: Sequence[Node], until: Node) -> str | None:
     """Why these nodes, in the graph's order, cannot all run at the place of `until`."""
     read: set[Node] = set()
     written: set[Node] = set()
-    node = nodes[0]
-    while node is not until:
+    for node in between(nodes[0], until):
         touched = {memory(each) for each in node.all_input_nodes}
         if node in nodes:
             read |= touched
@@ -226,7 +208,6 @@ def why_not_delay(nodes: Sequence[Node], until: Node) -> str | None:
             return "a setting such as autocast or no_grad changes in between"
         elif writes(node) & read or touched & written:
             return "one of its inputs is overwritten in between"
-        node = node.next
     return None
 
 

@@ -33,20 +33,23 @@ def is_watched(node: Node) -> bool:
     )
 
 
-def roots_of(node: Node) -> set[Node]:
-    """The escaping values from which a backward pass would come to this one.
+def roots_of(graph: Graph) -> dict[Node, frozenset[Node]]:
+    """For each value, the escaping ones from which a backward pass would come to it.
 
     Results of one call share a node in autograd's graph. Unless they have the same roots, a
     backward pass through one would run the other's hooks, and free what that has saved.
     """
-    found: set[Node] = set()
-    waiting = [node]
-    while waiting:
-        if (each := waiting.pop()) not in found and needs_gradient(each):
-            found.add(each)
-            waiting += each.users
-    kept = (each for each in found if any(user.meta.get("keeps") for user in each.users))
-    return {each for each in kept if spelling(each) != "alias"}  # Those go to a key-value cache.
+    roots: dict[Node, frozenset[Node]] = {}
+    for node in reversed(graph.nodes):
+        found: set[Node] = set()
+        # A view or a new layout that a pass has added has no example.
+        if needs_gradient(node) or "example_value" not in node.meta:
+            found = found.union(*(roots[user] for user in node.users))
+            # An alias goes to a key-value cache.
+            if any(user.meta.get("keeps") for user in node.users) and spelling(node) != "alias":
+                found.add(node)
+        roots[node] = frozenset(found)
+    return roots
 
 
 def needs_gradient(node: Node) -> bool:

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from operator import getitem
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from xpufuse.graph.effects import (
     is_observable,
@@ -19,18 +18,20 @@ from xpufuse.graph.effects import (
 )
 from xpufuse.graph.escapes import is_watched
 from xpufuse.graph.nodes import (
+    Site,
     arguments,
+    between,
     example,
     insert,
     is_tensor,
     live_nodes,
+    nodes_in,
     operation,
     replace,
     same_sizes,
 )
 from xpufuse.graph.passes.borrowing import unsaved
 from xpufuse.graph.passes.strides import has_unknown_strides
-from xpufuse.graph.site import Site
 from xpufuse.runtime.eligibility import KERNEL_DTYPES
 
 _CASTS = ("to", "float", "half", "bfloat16", "type", "type_as")
@@ -41,29 +42,35 @@ def nodes_named(graph: Graph, *names: str) -> Iterator[Node]:
     return (node for node in live_nodes(graph.nodes) if is_call(node, *names))
 
 
-def is_call(node: object, *names: str) -> bool:
-    return isinstance(node, Node) and operation(node) in names and is_float(node)
+def is_call(node: object, *names: str) -> TypeGuard[Node]:
+    return operation(node) in names and is_float(node)
 
 
-def is_float(node: object) -> bool:
+def is_float(node: object) -> TypeGuard[Node]:
     return is_tensor(node) and example(node).dtype in KERNEL_DTYPES
+
+
+def unpack(node: object, name: str, **defaults: Any) -> list[Any]:
+    """The input of such a call, and then these arguments. Of anything else, None for each."""
+    found = is_call(node, name) and arguments(node, input=None, **defaults)
+    return found or [None] * (1 + len(defaults))
 
 
 def operands(node: object, name: str) -> list[tuple[Any, Any]]:
     """A binary operation's, in each order that means the same. Of another node, none."""
-    found = is_call(node, name) and isinstance(node, Node) and arguments(node, input=0, other=0)
-    if not found:
-        return []
-    first, second = found
-    return [(first, second), (second, first)] if name in ("add", "mul") else [(first, second)]
+    first, second = unpack(node, name, other=None)
+    orders = [(first, second), (second, first)] if name in ("add", "mul") else [(first, second)]
+    return [] if first is None else orders
 
 
-def is_cast(node: Any) -> bool:
-    return (
-        is_call(node, *_CASTS)
-        and is_float(source := next(iter(node.args), None))
-        and example(source).device == example(node).device
-    )
+def source_of(node: object, *names: str) -> Any:
+    """The first argument of such a call, whatever its others. Of anything else, None."""
+    return next(iter(node.args), None) if is_call(node, *names) else None
+
+
+def is_cast(node: object) -> TypeGuard[Node]:
+    source = source_of(node, *_CASTS)
+    return is_float(source) and example(source).device == example(node).device
 
 
 def uncast(node: Any) -> Any:
@@ -78,14 +85,12 @@ def unwidened(node: Any) -> Any:
     return node
 
 
-def keeps_rows(node: Any) -> bool:
+def keeps_rows(node: Node) -> bool:
     """Whether it is a reshape that leaves the last dimension as it is."""
-    return (
-        is_call(node, *_RESHAPES)
-        and is_float(source := next(iter(node.args), None))
-        and example(source).dtype == example(node).dtype
-        and same_sizes(example(source).shape[-1:], example(node).shape[-1:])
-    )
+    if operation(node) not in _RESHAPES or not (node.args and is_tensor(node.args[0])):
+        return False
+    before, after = example(node.args[0]), example(node)
+    return before.dtype == after.dtype and same_sizes(before.shape[-1:], after.shape[-1:])
 
 
 def is_last_dim(dim: object, node: Node, from_end: int = 1) -> bool:
@@ -96,25 +101,19 @@ def is_last_dim(dim: object, node: Node, from_end: int = 1) -> bool:
 
 def fits_within(node: Node, whole: Node) -> bool:
     """Whether it broadcasts to the shape of `whole`."""
-    sizes, bounds = example(node).shape, example(whole).shape
-    return (
-        len(sizes) <= len(bounds)
-        and example(node).device == example(whole).device
-        and all(
-            same_sizes([size], [1]) or same_sizes([size], [bound])
-            for size, bound in zip(reversed(sizes), reversed(bounds), strict=False)
-        )
-    )
+    part, full = example(node), example(whole)
+    pairs = zip(reversed(part.shape), reversed(full.shape), strict=False)
+    fits = all(same_sizes([size], [1]) or same_sizes([size], [bound]) for size, bound in pairs)
+    return fits and part.dim() <= full.dim() and part.device == full.device
 
 
 def substitute(
     end: Node, pattern: str, function: Callable[..., Any], *args: Any, **options: Any
 ) -> Node | None:
     """Makes this call in place of all that leads from its arguments to `end`, if that is safe."""
-    sources: list[Node] = []
-    map_arg((args, options), sources.append)
-    parts = _ancestors(end, set(sources))
-    span = _span(parts, end)
+    sources = nodes_in((args, options))
+    parts = ancestors(end, sources)
+    span = [*between(min(parts), end), end]
     spared = {end}
     for node in reversed(span):
         if (node in parts or _reads_sizes(node)) and node not in sources:
@@ -152,7 +151,8 @@ def result_of(call: Node, index: int, like: Node) -> Node:
     return insert(call.next, getitem, call, index, like=like)
 
 
-def _ancestors(end: Node, sources: set[Node]) -> set[Node]:
+def ancestors(end: Node, sources: list[Node]) -> set[Node]:
+    """The tensors on the way from the sources to `end`, with that."""
     found, waiting = set(), [end]
     while waiting:
         if (node := waiting.pop()) in found or node in sources or not _holds_tensors(node):
@@ -162,15 +162,6 @@ def _ancestors(end: Node, sources: set[Node]) -> set[Node]:
         is_like = operation(node) in (*_CASTS, *_RESHAPES)
         waiting += node.all_input_nodes[: 1 if is_like else None]
     return found
-
-
-def _span(parts: set[Node], end: Node) -> list[Node]:
-    """The graph's nodes from the first of the parts to `end`."""
-    span, missing = [end], parts - {end}
-    while missing:
-        span.append(span[-1].prev)
-        missing.discard(span[-1])
-    return span[::-1]
 
 
 def _holds_tensors(node: Node) -> bool:

@@ -1,12 +1,13 @@
 """Reads and edits the nodes of a captured graph, however the model spelled each operation."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.node import map_arg
 
 from xpufuse.runtime.torch_internals import OperatorBase, OpOverloadPacket, is_erased
 
@@ -35,6 +36,13 @@ _SYNONYMS = {
 }
 
 
+class Site(NamedTuple):
+    """A call as explain() shows it: "conv2d + relu", or with the reason why nothing is fused."""
+
+    pattern: str
+    reason: str | None = None
+
+
 def spelling(node: Node) -> str:
     """The name of the method or function, or "" if it is not one of PyTorch's or Python's own."""
     if node.op == "call_method":
@@ -48,9 +56,9 @@ def spelling(node: Node) -> str:
     return ""
 
 
-def operation(node: Node) -> str:
+def operation(node: object) -> str:
     """One name for an operation's method, function, operator and in-place forms."""
-    if "out" in node.kwargs or node.meta.get("is_stale"):
+    if not isinstance(node, Node) or "out" in node.kwargs or node.meta.get("is_stale"):
         return ""  # No pattern may take it.
     name = spelling(node).strip("_")
     name = _IN_PLACE_OPERATORS.get(name, name)
@@ -71,19 +79,17 @@ def argument(node: Node, name: str) -> Any:
     """One that was given by name, or by position to a function written in Python."""
     code = getattr(node.target, "__code__", None)
     names = code.co_varnames[: code.co_argcount] if code else ()
-    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}.get(name)
+    return (dict(zip(names, node.args, strict=False)) | node.kwargs).get(name)
 
 
 def arguments(node: Node, **defaults: Any) -> list[Any] | None:
     """The arguments in the order of `defaults`, or None if the call has any others."""
     if len(node.args) > len(defaults) or not node.kwargs.keys() <= defaults.keys():
         return None
-    return list(
-        {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}.values()
-    )
+    return list((defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs).values())
 
 
-def dropout_arguments(node: Node) -> list[Any] | None:
+def dropout_arguments(node: Any) -> list[Any] | None:
     """The input, the probability, and whether it drops anything."""
     if operation(node) != "dropout":
         return None
@@ -91,12 +97,22 @@ def dropout_arguments(node: Node) -> list[Any] | None:
     return found and [found[0], found[1], found[2] and found[1] != 0]
 
 
+def nodes_in(arguments: Any) -> list[Node]:
+    found: list[Node] = []
+    map_arg(arguments, found.append)
+    return found
+
+
+def only_reader(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
 def example(node: object) -> Any:
     """What Dynamo saw at this node: a tensor without data, a symbolic number, or None."""
     return node.meta.get("example_value") if isinstance(node, Node) else None
 
 
-def is_tensor(node: object) -> bool:
+def is_tensor(node: object) -> TypeGuard[Node]:
     value = example(node)
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 
@@ -119,6 +135,10 @@ def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
     )
 
 
+def same_shape(first: object, second: object) -> bool:
+    return same_sizes(example(first).shape, example(second).shape)
+
+
 def hint(size: Any) -> int:
     """A size as it was in the call that was captured."""
     return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else int(size)
@@ -127,6 +147,13 @@ def hint(size: Any) -> int:
 def live_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
     """Those that are still in the graph when their turn comes."""
     return (node for node in list(nodes) if not is_erased(node))
+
+
+def between(node: Node, end: Node | None = None) -> Iterator[Node]:
+    """From this node to the one before `end`, or to the graph's last."""
+    while node is not end and node.op != "root":
+        yield node
+        node = node.next
 
 
 def insert(
@@ -146,8 +173,8 @@ def insert(
 
 
 def reroute(node: Node, through: Node) -> None:
-    """Makes the node's other readers read `through`, which was computed from it."""
-    node.replace_all_uses_with(through, lambda reader: reader is not through)
+    """Makes the node's readers after `through`, which was computed from it, read that instead."""
+    node.replace_all_uses_with(through, lambda reader: reader > through)
 
 
 def replace(nodes: Sequence[Node], by: Node) -> None:

@@ -19,8 +19,8 @@ from xpufuse.capture.replay.extraction import (
 )
 from xpufuse.capture.replay.obstacles import why_not_graph, why_not_node
 from xpufuse.graph.effects import is_input, memory, writes
-from xpufuse.graph.escapes import needs_gradient
-from xpufuse.graph.nodes import example, hint, is_in_place, spelling
+from xpufuse.graph.escapes import needs_gradient, roots_of
+from xpufuse.graph.nodes import example, hint, is_in_place
 from xpufuse.graph.settings import Settings
 from xpufuse.runtime.backends import device_graphs
 
@@ -83,8 +83,11 @@ def _gather(graph: Graph) -> None:
 def _runs(
     graph: Graph, device: torch.device, unreplayed: dict[str, list[str]]
 ) -> Iterator[list[Node]]:
-    """The longest runs of nodes that one node of autograd's can stand for."""
-    roots = _roots(graph)
+    """The longest runs of nodes that one node of autograd's can stand for.
+
+    They have the same roots, or one output would lose the gradient that it gets through another.
+    """
+    roots = roots_of(graph)
     run: list[Node] = []
     shared_roots: frozenset[object] | None = None
     for node in graph.nodes:
@@ -135,24 +138,6 @@ def _by_size(run: list[Node]) -> Iterator[list[Node]]:
 
 def _trained_by(node: Node) -> set[Node]:
     return {each for each in node.all_input_nodes if is_pinned(each) and needs_gradient(each)}
-
-
-def _roots(graph: Graph) -> dict[Node, frozenset[Node]]:
-    """For each value, the escaping ones from which a backward pass would come to it.
-
-    A segment's nodes all have the same. Or else one of its outputs would lose the gradient that it
-    gets through another, or a pass through one would run the other's hooks and free its tensors.
-    """
-    roots: dict[Node, frozenset[Node]] = {}
-    for node in reversed(graph.nodes):
-        found: set[Node] = set()
-        if needs_gradient(node) or ("example_value" not in node.meta and node.op != "output"):
-            found = found.union(*(roots[user] for user in node.users))
-            # An alias goes to a key-value cache.
-            if any(user.meta.get("keeps") for user in node.users) and spelling(node) != "alias":
-                found.add(node)
-        roots[node] = frozenset(found)
-    return roots
 
 
 def _bytes(nodes: set[Node]) -> int:

@@ -4,31 +4,28 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from xpufuse import functional
-from xpufuse.graph.effects import may_return_its_input, why_not_delay
-from xpufuse.graph.matching import is_cast
-from xpufuse.graph.nodes import example, hint, insert, is_number, live_nodes, replace, same_sizes
+from xpufuse.graph.effects import why_not_delay
+from xpufuse.graph.nodes import (
+    Site,
+    example,
+    hint,
+    insert,
+    is_number,
+    live_nodes,
+    only_reader,
+    replace,
+    same_shape,
+)
 from xpufuse.graph.passes.chains import as_options
-from xpufuse.graph.passes.gates import has_ordinary_weights
-from xpufuse.graph.site import Site
+from xpufuse.graph.passes.gates import is_linear
 from xpufuse.ops.elementwise.steps import Step
 from xpufuse.ops.quantized.forms import FORMS, any_linear
 from xpufuse.ops.quantized.linear import Quantized
 
 
-def drop_idle_casts(graph: Graph) -> None:
-    """PEFT ends each layer with one, which would stand between it and its epilogue."""
-    for node in list(graph.nodes):
-        source = node.args[0] if is_cast(node) and "memory_format" not in node.kwargs else None
-        if isinstance(source, Node) and may_return_its_input(node, source):
-            replace([node], source)
-
-
 def fuse_adapters(graph: Graph) -> None:
     """Runs after the epilogues are found, which leaves the sum among the steps of `up`."""
-    for up in live_nodes(graph.nodes):
-        if not _is_linear(up):
-            continue
+    for up in filter(is_linear, live_nodes(graph.nodes)):
         steps = _steps_of(up)
         is_scaled = steps and steps[0][0] == "mul" and is_number(steps[0][1])
         scale = steps.pop(0)[1] if is_scaled else 1.0
@@ -63,27 +60,16 @@ def _steps_of(linear: Node) -> list[Step]:
     return [*activation, *residual, *options.get("then", ())]
 
 
-def _is_linear(node: object) -> bool:
-    return (
-        isinstance(node, Node)
-        and node.target is functional.linear
-        and has_ordinary_weights(*node.args[1:])
-    )
-
-
 def _is_adapter(base: Node, down: Node, up: Node) -> bool:
     """Whether `up` widens a narrow layer, and is the only reader of that and of a plain layer."""
-    if down is base or not all(
-        _is_linear(each) and not each.kwargs and list(each.users) == [up] for each in (base, down)
-    ):
-        return False
-    x, own_input, narrow = example(base.args[0]), example(down.args[0]), example(down.args[1])
     return (
-        down.args[2] is None
-        and up.args[2] is None
+        down is not base
+        and all(is_linear(each) and not each.kwargs for each in (base, down))
+        and only_reader(base) is only_reader(down) is up
+        and all(each.args[2] is None for each in (down, up))
         and not any(isinstance(example(each.args[1]), Quantized) for each in (down, up))
-        and 2 * hint(narrow.size(0)) <= hint(narrow.size(1))
-        and same_sizes(x.shape, own_input.shape)
-        and same_sizes(example(base).shape, example(up).shape)
+        and 2 * hint(example(down.args[1]).size(0)) <= hint(example(down.args[1]).size(1))
+        and same_shape(base.args[0], down.args[0])
+        and same_shape(base, up)
         and example(base).dtype == example(down).dtype == example(up).dtype
     )

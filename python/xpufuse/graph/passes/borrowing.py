@@ -1,16 +1,18 @@
-"""Copies what a fused call saves for backward, where the formula that it replaced did not.
+"""Keeps what our calls save for backward safe from the model's caller, who may overwrite it.
 
-The model's caller is free to overwrite such a tensor before the backward pass. So the copy is
-needed only where the caller can reach it, as with a 16-bit input that a norm widens first.
+A copy is needed only where PyTorch would not have saved a tensor that the caller can reach, as with
+a 16-bit input that a norm widens first. Nearly all of a graph's values are out of its reach.
 """
 
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from torch.fx import Graph, Node
 
-from xpufuse.graph.effects import memory
+from xpufuse.graph.effects import memory, writes
 from xpufuse.graph.escapes import is_exposed, needs_gradient
-from xpufuse.graph.nodes import insert, operation
+from xpufuse.graph.nodes import example, insert, is_tensor, operation
+from xpufuse.runtime.saving import exposing
 
 _SAVE_THEIR_INPUTS = {
     *("pow", "square", "var", "log", "log1p", "erf", "softplus", "layer_norm", "rms_norm"),
@@ -42,14 +44,43 @@ def must_copy(call: Node, source: Node) -> bool:
 
 
 def copy_borrowed(graph: Graph) -> None:
+    """Copies what a fused call saves, where the formula that it replaced did not."""
     for call in list(graph.nodes):
-        name = call.meta.get("producer")
-        for source in () if name in _SAVE_NO_INPUT else call.all_input_nodes:
+        for source in () if call.meta.get("producer") in _SAVE_NO_INPUT else call.all_input_nodes:
             if must_copy(call, source):
-                call.replace_input_with(source, _copy(call, source))
+                copy = insert(call, "clone", source, like=source)
+                copy.meta["memory"] = copy
+                call.replace_input_with(source, copy)
 
 
-def _copy(before: Node, source: Node) -> Node:
-    copy = insert(before, "clone", source, like=source)
-    copy.meta["memory"] = copy
-    return copy
+def name_exposed_tensors(graph: Graph) -> None:
+    """Spares each operator the copies that it would make of the others.
+
+    Runs last, since it hides the operators from the other passes.
+    """
+    written_later: set[Node] = set()
+
+    def may_change(node: Node) -> bool:
+        while "example_value" not in node.meta:  # A view or a new layout, added by a pass.
+            node = node.all_input_nodes[0]
+        return is_exposed(node) or memory(node) in written_later
+
+    for call in reversed(graph.nodes):
+        if "producer" in call.meta and needs_gradient(call):
+            inputs = [*filter(may_change, filter(_may_be_tensor, call.all_input_nodes))]
+            outputs = {at for at, result in results_of(call).items() if may_change(result)}
+            call.target = exposing(call.target, outputs)
+            call.args = inputs, *call.args
+        written_later |= writes(call)
+
+
+def _may_be_tensor(node: Node) -> bool:
+    return is_tensor(node) or "example_value" not in node.meta
+
+
+def results_of(call: Node) -> dict[Any, Node]:
+    """Those of one of our calls, by position. Without an input that a norm only passes on."""
+    if not isinstance(example(call), tuple):
+        return {0: call}
+    passes_on = call.kwargs.get("return_sum") and "residual" not in call.kwargs
+    return {each.args[1]: each for each in call.users if not (passes_on and each.args[1] == 1)}

@@ -7,21 +7,23 @@ from xpufuse import functional
 from xpufuse.graph.effects import is_observable, memory, why_not_delay, writes, written_after
 from xpufuse.graph.escapes import is_exposed
 from xpufuse.graph.nodes import (
+    Site,
     example,
     insert,
     is_tensor,
     live_nodes,
+    only_reader,
     operation,
     replace,
+    same_shape,
     same_sizes,
 )
 from xpufuse.graph.passes.casts import is_only_rounded_to
 from xpufuse.graph.passes.folding import fold_batch_norm, fold_padding, foldable_batch_norm
-from xpufuse.graph.passes.producers import CONVOLUTIONS, NAMES, Producer, producer_of
+from xpufuse.graph.passes.producers import CONVOLUTIONS, PARAMETERS, Producer, producer_of
 from xpufuse.graph.passes.steps import COMPARISONS, NOTHING, step_of
 from xpufuse.graph.passes.strides import has_unknown_strides, is_in_order
 from xpufuse.graph.settings import Settings
-from xpufuse.graph.site import Site
 from xpufuse.ops.activations import ACTIVATIONS
 from xpufuse.ops.elementwise.steps import Step
 
@@ -33,19 +35,19 @@ _OTHER_PRODUCTS = ("conv_transpose", "einsum", "baddbmm", "bilinear", "tensordot
 def fuse_producers(graph: Graph, settings: Settings) -> None:
     # Backwards, so that a sum of two producers goes to the later, and neither has far to move.
     for node in live_nodes(reversed(graph.nodes)):
-        if operation(node).startswith(_OTHER_PRODUCTS):
-            node.meta["site"] = Site(operation(node), "we have no such operator")
-        if operation(node) not in NAMES or _is_for_its_product(node, settings):
+        if (name := operation(node)).startswith(_OTHER_PRODUCTS):
+            node.meta["site"] = Site(name, "we have no such operator")
+        may_fold = name == "batch_norm" and settings.fold_batch_norm
+        if name not in PARAMETERS or (may_fold and foldable_batch_norm(node.all_input_nodes[0])):
             continue
-        producer = producer_of(node)
-        if producer is None:
-            node.meta["site"] = Site(operation(node), "our operator does not take its arguments")
+        if (producer := producer_of(node)) is None:
+            node.meta["site"] = Site(name, "our operator does not take its arguments")
             continue
         if producer.name in CONVOLUTIONS:
             fold_padding(producer)
         if settings.fold_batch_norm and (norm := foldable_batch_norm(node)):
             fold_batch_norm(producer, norm)
-        steps = _follow(producer.nodes[-1], producer)
+        steps = _follow(producer)
         if not steps and producer.name in _ONLY_WITH_STEPS:
             node.meta["site"] = Site(producer.name, producer.reasons[-1])
         else:
@@ -59,49 +61,38 @@ def fuse_lone_chains(graph: Graph) -> None:
             if not step or not example(x).is_floating_point() or _why_not(step, node, x):
                 continue
             chain = Producer(functional.pointwise, [x], [node])
-            if not _ends_a_chain(step) and (steps := _follow(node, chain)):
+            if not _ends_a_chain(step) and (steps := _follow(chain)):
                 _emit(chain, [step, *steps])
             elif len(chain.nodes) > 1:  # Only steps that do nothing follow.
                 replace(chain.nodes[1:], node)
             break
 
 
-def _is_for_its_product(node: Node, settings: Settings) -> bool:
-    if operation(node) != "batch_norm" or not settings.fold_batch_norm:
-        return False
-    return foldable_batch_norm(node.all_input_nodes[0]) is not None
-
-
-def _follow(value: Node, producer: Producer) -> list[Step]:
+def _follow(producer: Producer) -> list[Step]:
     """Adds to the producer's nodes for as long as each is the only reader of the one before."""
     steps: list[Step] = []
     while not (steps and _ends_a_chain(steps[-1])):
-        user = next(iter(value.users), None)
-        if user is None or user.op == "output" or len(value.users) > 1:
-            shared = len(value.users) > 1
-            reason = "its result has several readers" if shared else "the graph ends here"
-        elif (step := step_of(user, value)) is None:
-            reason = _describe_reader(user, value)
-        elif objection := (
-            _why_not(step, user, value)
-            or _why_not_after(producer.nodes, step, user)
-            or why_not_delay(producer.nodes, user)
-        ):
-            reason = f"{operation(user)} follows, but {objection}"
-        else:
-            producer.nodes.append(value := user)
-            steps += [] if step is NOTHING else [step]
-            continue
-        producer.reasons.append(reason)
-        break
+        if isinstance(step := _next_step(producer.nodes), str):
+            producer.reasons.append(step)
+            break
+        producer.nodes.extend(producer.nodes[-1].users)
+        steps += [] if step is NOTHING else [step]
     return steps
 
 
-def _describe_reader(user: Node, value: Node) -> str:
+def _next_step(nodes: list[Node]) -> Step | str:
+    """Or why the chain of these nodes ends."""
+    value = nodes[-1]
+    if (user := only_reader(value)) is None or user.op == "output":
+        return "its result has several readers" if len(value.users) > 1 else "the graph ends here"
     name = user.meta.get("producer") or operation(user) or user.name
     if any(value in step for step in user.meta.get("steps", ())):
         return f"the step after it is fused into the {name} that makes its other operand"
-    return f"{name} follows, which is not an epilogue's step"
+    if (step := step_of(user, value)) is None:
+        return f"{name} follows, which is not an epilogue's step"
+    reason = _why_not(step, user, value) or _why_not_after(nodes, step, user)
+    reason = reason or why_not_delay(nodes, user)
+    return f"{name} follows, but {reason}" if reason else step
 
 
 def _ends_a_chain(step: Step) -> bool:
@@ -199,6 +190,6 @@ def as_options(steps: list[Step], last: Node) -> dict[str, object]:
     if rest and rest[0][0] in ACTIVATIONS:
         options["activation"] = rest.pop(0)[0]
     addend = _first_addend(rest)
-    if addend and same_sizes(example(addend).shape, example(last).shape):
+    if addend and same_shape(addend, last):
         options["residual"] = rest.pop(0)[1]
     return {"then": tuple(steps)} if rest else options

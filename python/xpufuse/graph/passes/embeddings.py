@@ -5,12 +5,11 @@ from torch import Tensor
 from torch.fx import Graph
 
 from xpufuse import functional
-from xpufuse.graph.matching import nodes_named
-from xpufuse.graph.nodes import arguments, example
-from xpufuse.graph.site import Site
+from xpufuse.graph.matching import nodes_named, unpack
+from xpufuse.graph.nodes import Site, example
 from xpufuse.ops.elementwise.embedding import SMALLEST_BYTES
 
-_UNUSUAL = {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}
+_USUAL = {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}
 
 
 def is_worth_pooling(table: Tensor) -> bool:
@@ -19,13 +18,8 @@ def is_worth_pooling(table: Tensor) -> bool:
 
 def pool_embeddings(graph: Graph) -> None:
     for node in nodes_named(graph, "embedding"):
-        found = arguments(node, input=None, weight=None, padding_idx=None, **_UNUSUAL)
-        is_plain = found and node.target is F.embedding and found[3:] == [*_UNUSUAL.values()]
-        if (
-            found
-            and is_plain
-            and example(node).requires_grad
-            and is_worth_pooling(example(found[1]))
-        ):
-            node.target, node.args, node.kwargs = functional.embedding, tuple(found[:3]), {}
+        x, table, pad, *rest = unpack(node, "embedding", weight=None, padding_idx=None, **_USUAL)
+        is_plain = node.target is F.embedding and rest == [*_USUAL.values()]
+        if is_plain and example(node).requires_grad and is_worth_pooling(example(table)):
+            node.target, node.args, node.kwargs = functional.embedding, (x, table, pad), {}
             node.meta["site"] = Site("embedding")

@@ -1,13 +1,14 @@
 """What a product takes over from its neighbours: zero padding, and a BatchNorm in eval."""
 
 import math
+from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
 from xpufuse.graph.effects import memory, why_not_delay, written_after
 from xpufuse.graph.escapes import is_exposed, needs_gradient
-from xpufuse.graph.nodes import arguments, example, hint, insert, operation
+from xpufuse.graph.nodes import arguments, example, hint, insert, only_reader, operation
 from xpufuse.graph.passes.producers import CONVOLUTIONS, Producer, producer_of
 
 # Scaling a smaller weight costs about as much as one more call would.
@@ -23,9 +24,7 @@ def fold_padding(conv: Producer) -> None:
         return
     dims = example(conv.args[1]).dim() - 2
     sides = [*found[1], *[0] * (2 * dims - len(found[1]))]
-    if padding == "valid":
-        padding = 0
-    own = padding if isinstance(padding, tuple | list) else [padding]
+    own = padding if isinstance(padding, tuple | list) else [0 if padding == "valid" else padding]
     if not all(isinstance(each, int) and each >= 0 for each in (*sides, *own)):
         return
     if len(sides) > 2 * dims or sides[::2] != sides[1::2]:
@@ -45,9 +44,8 @@ def fold_padding(conv: Producer) -> None:
 
 def foldable_batch_norm(product: Node) -> Producer | None:
     """The BatchNorm that follows, if it is in eval and cheaper to apply to the weight."""
-    if operation(product) not in ("linear", *CONVOLUTIONS):
-        return None
-    if len(product.users) != 1 or operation(node := next(iter(product.users))) != "batch_norm":
+    node: Any = only_reader(product)
+    if operation(product) not in ("linear", *CONVOLUTIONS) or operation(node) != "batch_norm":
         return None
     norm = producer_of(node)
     if norm is None or norm.args[0] is not product or norm.args[5] or len(product.args) < 2:

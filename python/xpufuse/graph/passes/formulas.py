@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 
 from xpufuse.graph.effects import is_observable, memory, why_not_delay, written_after
 from xpufuse.graph.escapes import is_exposed, needs_gradient
+from xpufuse.graph.matching import ancestors
 from xpufuse.graph.nodes import example, insert, is_tensor, live_nodes, operation, replace
 from xpufuse.graph.passes.borrowing import unsaved
 from xpufuse.graph.passes.casts import is_only_rounded_to
@@ -48,17 +49,21 @@ def _replace_one(x: Node) -> bool:
         values[end] = _evaluate(end, values)
         for function, options in _KNOWN:
             error = (values[end] - function(probes, **options)).abs()
-            parts = _parts(end, formula) if (error <= _TOLERANCE * probes.abs()).all() else []
-            if parts and _may_save(x, parts):
+            if not (error <= _TOLERANCE * probes.abs()).all():
+                continue
+            parts = sorted(ancestors(end, [x]).intersection(formula))
+            if _may_replace(x, parts):
                 replace(parts, _activation(x, end, function, options))
                 return True
     return False
 
 
-def _may_save(x: Node, parts: list[Node]) -> bool:
-    """The activation saves x for backward, which the formula may not have done."""
-    may_change = is_exposed(x) or memory(x) in written_after(parts[-1])
-    return not (may_change and needs_gradient(x) and unsaved([x], parts))
+def _may_replace(x: Node, parts: list[Node]) -> bool:
+    *inner, end = parts
+    is_shared = any(user not in parts for node in inner for user in node.users)
+    # The activation saves x for backward, which the formula may not have done.
+    may_change = needs_gradient(x) and (is_exposed(x) or memory(x) in written_after(end))
+    return not (is_shared or why_not_delay(parts, end) or (may_change and unsaved([x], parts)))
 
 
 def _activation(x: Node, end: Node, function: Callable[..., Tensor], options: Any) -> Node:
@@ -93,9 +98,7 @@ def _is_constant(node: Node) -> bool:
     if not is_tensor(node) or example(node).dim() > 0 or len(node.users) > 1:
         return False
     if operation(node) == "tensor":
-        return (
-            bool(node.args) and isinstance(node.args[0], float) and node.kwargs.keys() <= {"device"}
-        )
+        return isinstance(next(iter(node.args), None), float) and node.kwargs.keys() <= {"device"}
     inputs = node.all_input_nodes
     return operation(node) in (*_SMOOTH, "sqrt") and all(map(_is_constant, inputs))
 
@@ -110,15 +113,3 @@ def _evaluate(node: Node, values: dict[Node, Tensor]) -> Tensor:
     function = getattr(Tensor, target) if isinstance(target, str) else target
     result: Tensor = function(*args, **node.kwargs)
     return result
-
-
-def _parts(end: Node, formula: list[Node]) -> list[Node]:
-    """The nodes that compute `end`, in the graph's order, unless one is needed for more."""
-    needed = {end}
-    for node in reversed(formula):
-        if node in needed:
-            needed.update(each for each in node.all_input_nodes if each in formula)
-    parts = [node for node in end.graph.nodes if node in needed]
-    if any(not needed >= node.users.keys() for node in parts[:-1]) or why_not_delay(parts, end):
-        return []
-    return parts

@@ -1,15 +1,15 @@
 """Finds gated layers: activation(linear(x)) · linear(x), or the same from one layer's halves."""
 
 from operator import getitem
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch.fx import Graph, Node
 
 from xpufuse import functional
 from xpufuse.graph.effects import memory
-from xpufuse.graph.matching import is_call, is_float, nodes_named, operands, substitute
-from xpufuse.graph.nodes import arguments, example, insert, same_sizes
-from xpufuse.graph.passes.halves import half_of
+from xpufuse.graph.matching import is_float, nodes_named, operands, substitute, unpack
+from xpufuse.graph.nodes import example, insert, is_tensor, same_shape, same_sizes
+from xpufuse.graph.passes.halves import whole_of
 from xpufuse.graph.passes.steps import step_of
 from xpufuse.ops.activations import ACTIVATIONS
 
@@ -26,12 +26,10 @@ def fuse_gates(graph: Graph) -> None:
 def fuse_gated_mlps(graph: Graph) -> None:
     """Runs after the epilogues are found. With the layer after it, a gate need not be saved."""
     for gate in [node for node in graph.nodes if node.target is functional.gated_linear]:
-        down = next(iter(gate.users), gate)
         if (
-            down.target is functional.linear
+            is_linear(down := next(iter(gate.users), None))
             and down.kwargs.keys() <= {"residual"}
             and gate not in (*down.args[1:], *down.kwargs.values())
-            and has_ordinary_weights(*down.args[1:])
             and example(down).dtype == example(gate).dtype
         ):
             pattern = f"gated_mlp + {gate.kwargs['activation']}" + " + add" * len(down.kwargs)
@@ -40,20 +38,23 @@ def fuse_gated_mlps(graph: Graph) -> None:
 
 
 def _fuse(end: Node, gate: Any, up: Any, activation: str) -> Node | None:
-    both, index, interleaved = half_of(gate) or (None, 0, True)
-    are_halves = not interleaved and half_of(up) == (both, 1 - index, False)
-    first, second = map(_linear_arguments, (both, both) if are_halves else (gate, up))
-    if not first or not second or first[0] is not second[0] or gate is up:
-        return None
-    if example(gate).dtype != example(up).dtype or not same_sizes(
-        example(first[1]).shape, example(second[1]).shape
+    both = whole_of(gate, up) or whole_of(up, gate)
+    x, gate_weight, gate_bias = unpack(both or gate, "linear", weight=None, bias=None)
+    other, up_weight, up_bias = unpack(both or up, "linear", weight=None, bias=None)
+    if not (
+        x is other
+        and gate is not up
+        and _are_ordinary(gate_weight, gate_bias)
+        and _are_ordinary(up_weight, up_bias)
+        and same_shape(gate_weight, up_weight)
+        and example(gate).dtype == example(up).dtype
     ):
         return None
-    args = first[0], first[1], second[1], first[2], second[2]
-    pattern = f"gated_linear + {activation}"
+    index = 0 if whole_of(gate, up) else 1
+    args, pattern = (x, gate_weight, up_weight, gate_bias, up_bias), f"gated_linear + {activation}"
     call = substitute(end, pattern, functional.gated_linear, *args, activation=activation)
-    if call and are_halves:
-        call.args = first[0], *_halves(call, first[1], index), *_halves(call, first[2], index)
+    if call and both:
+        call.args = x, *_halves(call, gate_weight, index), *_halves(call, gate_bias, index)
     return call
 
 
@@ -67,12 +68,12 @@ def _halves(before: Node, whole: Node | None, first: int) -> list[Node | None]:
     return [*halves]
 
 
-def _linear_arguments(node: Any) -> list[Any] | None:
-    found = is_call(node, "linear") and arguments(node, input=None, weight=None, bias=None)
-    return found if found and has_ordinary_weights(*found[1:]) else None
+def is_linear(node: object) -> TypeGuard[Node]:
+    """Whether it is our own call, of a layer with ordinary parameters."""
+    return is_tensor(node) and node.target is functional.linear and _are_ordinary(*node.args[1:])
 
 
-def has_ordinary_weights(weight: Any, bias: Any) -> bool:
+def _are_ordinary(weight: Any, bias: Any) -> bool:
     """F.linear also takes a vector for its weight, and a bias that broadcasts."""
     return (
         is_float(weight)

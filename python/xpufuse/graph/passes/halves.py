@@ -4,65 +4,52 @@ from typing import Any
 
 from torch.fx import Node
 
-from xpufuse.graph.matching import is_call, is_float, is_last_dim
+from xpufuse.graph.matching import is_call, is_float, is_last_dim, source_of
 from xpufuse.graph.nodes import arguments, example, operation, same_sizes
 
 
-def half_of(node: Any) -> tuple[Node, int, bool] | None:
-    """The tensor, which half of it the node is, and whether its halves are interleaved."""
-    x, taken = _features_of(node) or (None, range(0))
+def whole_of(first: object, second: object, interleaved: bool = False) -> Node | None:
+    """The tensor whose halves these are."""
+    x, _ = features_of(first)
     if x is None or (width := example(x).shape[-1]) % 2:
         return None
-    halves = {
-        (0, False): range(width // 2),
-        (1, False): range(width // 2, width),
-        (0, True): range(0, width, 2),
-        (1, True): range(1, width, 2),
-    }
-    return next(((x, *which) for which, each in halves.items() if each == taken), None)
+    halves = [(x, range(0, width // 2)), (x, range(width // 2, width))]
+    pairs = [(x, range(0, width, 2)), (x, range(1, width, 2))]
+    taken = [features_of(first), features_of(second)]
+    return x if taken == (pairs if interleaved else halves) else None
 
 
-def joined(node: Any) -> tuple[Any, Any, bool] | None:
-    """The two tensors that the node joins, and whether it interleaves them."""
-    interleaved = is_call(node, "flatten", "view", "reshape")
-    pair: Any = next(iter(node.args), None) if interleaved else node
-    if not is_call(pair, *(["stack"] if interleaved else ["cat", "concat"])):
-        return None
-    found = arguments(pair, tensors=None, dim=0)
-    if not found or not isinstance(found[0], tuple | list) or len(found[0]) != 2:
-        return None
-    first, second = found[0]
-    if not (is_last_dim(found[1], pair) and is_float(first) and is_float(second)):
-        return None
-    keeps_rows = same_sizes(example(node).shape[:-1], example(first).shape[:-1])
-    return (first, second, interleaved) if keeps_rows else None
+def joined(node: Any) -> tuple[Any, Any, bool]:
+    """The two tensors that the node joins, or None for each, and whether it interleaves them."""
+    stack = source_of(node, "flatten", "view", "reshape")
+    join = stack if is_call(stack, "stack") else node if is_call(node, "cat", "concat") else None
+    match join and arguments(join, tensors=None, dim=0):
+        case [first, second], dim if is_float(first) and is_float(second):
+            keeps_rows = same_sizes(example(node).shape[:-1], example(first).shape[:-1])
+            if keeps_rows and is_last_dim(dim, join):
+                return first, second, join is stack
+    return None, None, False
 
 
 def leading_part(join: Node, changed: Node, part: Node) -> Node | None:
     """x, if `part` is its first features, and `join` puts `changed` before the rest of them."""
-    found = joined(join)
-    if not found or found[0] is not changed or found[2]:
+    (first, rest, interleaved), (x, taken) = joined(join), features_of(part)
+    if first is not changed or interleaved or x is None or taken != range(len(taken)):
         return None
-    (x, first), rest = _features_of(part) or (None, range(0)), _features_of(found[1])
-    if x is None or first != range(len(first)):
-        return None
-    return x if rest == (x, range(len(first), example(x).shape[-1])) else None
+    return x if features_of(rest) == (x, range(len(taken), example(x).shape[-1])) else None
 
 
-def _features_of(node: Any) -> tuple[Node, range] | None:
+def features_of(node: Any) -> tuple[Node | None, range]:
     """The tensor and the positions, if the node takes some of its last dimension."""
-    if not is_call(node, "getitem"):
-        return None
-    source, index = node.args
-    if is_float(source):
-        x, taken = source, _last_slice(index, example(source).dim())
-    elif isinstance(index, int) and (x := _split_tensor(source)):
+    source, taken = source_of(node, "getitem"), None
+    if is_float(x := source):
+        taken = _last_slice(node.args[1], example(x).dim())
+    elif (x := _split_tensor(source)) and isinstance(index := node.args[1], int):
         sizes = [each.shape[-1] for each in example(source)]
         taken = slice(sum(sizes[:index]), sum(sizes[:index]) + sizes[index])
-    else:
-        return None
-    width = example(x).shape[-1] if example(x).dim() else None
-    return (x, range(width)[taken]) if taken and isinstance(width, int) else None
+    if taken and example(x).dim() and isinstance(width := example(x).shape[-1], int):
+        return x, range(width)[taken]
+    return None, range(0)
 
 
 def _split_tensor(node: Node) -> Any:

@@ -9,9 +9,8 @@ from torch.fx import Graph, Node
 from xpufuse import functional
 from xpufuse.graph.effects import memory, written_after
 from xpufuse.graph.matching import describe, is_call, nodes_named
-from xpufuse.graph.nodes import example
-from xpufuse.graph.passes.gates import has_ordinary_weights
-from xpufuse.graph.site import Site
+from xpufuse.graph.nodes import Site, example
+from xpufuse.graph.passes.gates import is_linear
 
 # What a model does to its logits before the loss.
 CASTS = ("float", "to")
@@ -37,14 +36,12 @@ def _output_layer(loss: Node) -> Node | None:
     node = loss.all_input_nodes[0]
     while _has_one_reader(node) and is_call(node, *_OPERATIONS):
         node = node.all_input_nodes[0]
-    if node.target is not functional.linear or node.kwargs or not _has_one_reader(node):
+    if not is_linear(node) or node.kwargs or not _has_one_reader(node):
         return None
     is_stable = written_after(node).isdisjoint(map(memory, node.all_input_nodes))
-    is_trained = example(node).requires_grad
-    return node if is_stable and is_trained and has_ordinary_weights(*node.args[1:]) else None
+    return node if is_stable and example(node).requires_grad else None
 
 
 def _has_one_reader(node: Node) -> bool:
     """Reading its sizes does not count."""
-    readers = (each for each in node.users if each.op == "output" or each.target != "size")
-    return len(list(readers)) == 1
+    return sum(each.target != "size" for each in node.users) == 1

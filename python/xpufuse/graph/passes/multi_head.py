@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.fx import Graph
 
 from xpufuse import functional
-from xpufuse.graph.site import Site
+from xpufuse.graph.nodes import Site
 
 _CALLERS_OF_LINEAR = ("multi_head_attention_forward", "_in_projection", "_in_projection_packed")
 
@@ -25,15 +25,11 @@ def _with_our_operators() -> Any:
     return names[_CALLERS_OF_LINEAR[0]]
 
 
-_attend = _with_our_operators()
-
-
-def multi_head_attention(*args: Any, **kwargs: Any) -> Any:
-    return _attend(*args, **kwargs)
+multi_head_attention_forward = _with_our_operators()
 
 
 def open_multi_head_attention(graph: Graph) -> None:
     for node in graph.nodes:
         if node.target is F.multi_head_attention_forward:
-            node.target = multi_head_attention
+            node.target = multi_head_attention_forward
             node.meta["site"] = Site("multi_head_attention", "our operators run one by one in it")

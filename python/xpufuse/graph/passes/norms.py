@@ -16,13 +16,26 @@ from xpufuse.graph.matching import (
     nodes_named,
     operands,
     result_of,
+    source_of,
     substitute,
     uncast,
+    unpack,
     unwidened,
 )
-from xpufuse.graph.nodes import arguments, example, is_number, replace, same_sizes
+from xpufuse.graph.nodes import (
+    arguments,
+    example,
+    is_number,
+    only_reader,
+    replace,
+    reroute,
+    same_shape,
+    same_sizes,
+)
 from xpufuse.graph.passes.borrowing import must_copy
 from xpufuse.graph.passes.strides import is_in_order
+
+_ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
 
 
 def fuse_norms(graph: Graph) -> None:
@@ -50,58 +63,46 @@ def _written_out(node: Node) -> tuple[str, Node, Any, dict[str, Any]] | None:
     roots = [(x, _radicand(root, -0.5)) for x, root in operands(node, "mul")]
     roots += [(x, _radicand(root, 0.5)) for x, root in operands(node, "div")]
     for x, radicand in roots:
+        shape = tuple(example(x).shape[-1:]) if is_float(x) else ()
         for spread, eps in operands(radicand, "add"):
-            if not (is_float(x) and isinstance(eps, float) and example(x).dim()):
+            if not (shape and isinstance(shape[0], int) and isinstance(eps, float)):
                 continue
-            shape, centred = example(x).shape[-1:], _without_mean(x)
-            if not isinstance(shape[0], int):
-                continue
-            squared = _base_of_square(_mean_of(spread))
-            if centred and (_is_variance_of(spread, centred) or _are_alike(squared, x)):
-                return "layer_norm", centred, tuple(shape), {"eps": eps}
-            if squared is unwidened(x):
-                return "rms_norm", squared, tuple(shape), {"eps": eps}
+            if (centred := _without_mean(x)) and centred is _variance_of(spread):
+                return "layer_norm", centred, shape, {"eps": eps}
+            if _base_of_square(_mean_of(spread)) is unwidened(x):
+                return "rms_norm", unwidened(x), shape, {"eps": eps}
     return None
 
 
 def _radicand(node: Any, exponent: float) -> Any:
-    node = uncast(node)
-    if is_call(node, "rsqrt" if exponent < 0 else "sqrt"):
-        return next(iter(node.args), None)
-    found = is_call(node, "pow") and arguments(node, input=None, exponent=None)
-    return found[0] if found and found[1] == exponent else None
+    base, power = unpack(uncast(node), "pow", exponent=None)
+    return base if power == exponent else source_of(uncast(node), _ROOTS[exponent])
 
 
 def _mean_of(node: Any) -> Any:
-    found = is_call(node, "mean") and arguments(node, input=None, dim=None, keepdim=False)
-    return found[0] if found and is_last_dim(found[1], node) and found[2] is True else None
+    x, dim, keepdim = unpack(node, "mean", dim=None, keepdim=False)
+    return x if is_last_dim(dim, node) and keepdim is True else None
 
 
 def _base_of_square(node: Any) -> Any:
-    found = is_call(node, "pow", "square") and arguments(node, input=None, exponent=2)
-    if found and found[1] == 2:
-        return unwidened(found[0])
-    return next((unwidened(one) for one, other in operands(node, "mul") if one is other), None)
+    base, power = unpack(node, "pow", exponent=None)
+    doubled = next((one for one, other in operands(node, "mul") if one is other), None)
+    return unwidened(base if power == 2 else doubled or unpack(node, "square")[0])
 
 
 def _without_mean(node: Any) -> Any:
     """x, if the node is x - mean(x)."""
-    for x, mean in operands(node, "sub"):
-        if is_float(x) and unwidened(_mean_of(mean)) is unwidened(x):
-            return unwidened(x)
-    return None
+    x, mean = unpack(node, "sub", other=None)
+    return unwidened(x) if is_float(x) and unwidened(_mean_of(mean)) is unwidened(x) else None
 
 
-def _are_alike(one: Any, other: Any) -> bool:
-    return _without_mean(one) is _without_mean(other)
-
-
-def _is_variance_of(node: Any, x: Node) -> bool:
+def _variance_of(node: Any) -> Any:
+    """x, if the node is its biased variance."""
     options = {"unbiased": True, "keepdim": False, "correction": None}
-    found = is_call(node, "var") and arguments(node, input=None, dim=None, **options)
-    if not found or unwidened(found[0]) is not x or not is_last_dim(found[1], node):
-        return False
-    return found[3] is True and (found[2] is False or found[4] == 0)
+    x, dim, unbiased, keepdim, correction = unpack(node, "var", dim=None, **options)
+    if is_last_dim(dim, node) and keepdim is True and (unbiased is False or correction == 0):
+        return unwidened(x)
+    return _without_mean(_base_of_square(_mean_of(node)))
 
 
 def _emit(node: Node, name: str, x: Node, shape: Any, options: dict[str, Any]) -> Node | None:
@@ -109,8 +110,7 @@ def _emit(node: Node, name: str, x: Node, shape: Any, options: dict[str, Any]) -
     if not is_float(x) or not (options["eps"] is None or is_number(options["eps"])):
         return None
     ends = [(node, options)]
-    while len(node.users) == 1:
-        user = next(iter(node.users))
+    while user := only_reader(node):
         weight, bias = (_vector_of(user, step, node, shape) for step in ("mul", "add"))
         if weight and not options.get("weight") and not options.get("bias"):
             options = {**options, "weight": weight}
@@ -136,10 +136,8 @@ def _vector_of(user: Node, step: str, value: Node, shape: Any) -> Any:
 
 def _take_sum(norm: Node) -> None:
     total: Any = norm.args[0]
-    terms = next(iter(operands(total, "add")), ())
-    if not terms or not all(
-        is_float(each) and same_sizes(example(each).shape, example(total).shape) for each in terms
-    ):
+    terms = unpack(total, "add", other=None)
+    if not all(is_float(each) and same_shape(each, total) for each in terms):
         return
     readers = [each for each in total.users if each is not norm]
     shared = {memory(each) for each in (total, *terms)}
@@ -151,16 +149,13 @@ def _take_sum(norm: Node) -> None:
         or any(each < norm for each in readers)
         or shared & written_after(norm)
         or must_copy(norm, total)
-        or (readers and not _may_return(norm, total, roots_of(total)))
+        or (readers and not _may_return(norm, total, to=total))
     ):
         return
     norm.update_arg(0, terms[0])
     norm.update_kwarg("residual", terms[1])
     describe(norm, f"add + {norm.meta['producer']}")
-    if not readers:
-        total.graph.erase_node(total)
-        return
-    replace([total], _returned_sum(norm, like=total))
+    replace([total], _returned_sum(norm, like=total) if readers else norm)
 
 
 def _pass_input_on(norm: Node) -> None:
@@ -169,23 +164,21 @@ def _pass_input_on(norm: Node) -> None:
     skips = [each for each in x.users if each > norm and operands(each, "add") and not writes(each)]
     if "residual" in norm.kwargs or memory(x) in written_after(norm):
         return
-    skips = [each for each in skips if _may_return(norm, x, roots_of(each))]
+    skips = [each for each in skips if _may_return(norm, x, to=each)]
     if skips and needs_gradient(x) and is_in_order(example(x)):
         passed = _returned_sum(norm, like=x)
         for skip in skips:
             skip.replace_input_with(x, passed)
 
 
-def _may_return(norm: Node, value: Node, roots: set[Node]) -> bool:
-    """Whether gradients from `roots` can reach `value` by way of the norm, and no one can tell."""
-    return needs_gradient(value) == needs_gradient(norm) and roots <= roots_of(norm)
+def _may_return(norm: Node, value: Node, to: Node) -> bool:
+    """Whether the gradient of `to` can reach `value` by way of the norm, and no one can tell."""
+    roots = roots_of(norm.graph)
+    return needs_gradient(value) == needs_gradient(norm) and roots[to] <= roots[norm]
 
 
 def _returned_sum(norm: Node, like: Node) -> Node:
     norm.update_kwarg("return_sum", True)
-    users = list(norm.users)
-    out = result_of(norm, 0, like=norm)
-    for user in users:
-        user.replace_input_with(norm, out)
+    reroute(norm, through=result_of(norm, 0, like=norm))
     norm.meta["example_value"] = example(norm), example(like)
     return result_of(norm, 1, like=like)

@@ -8,20 +8,32 @@ from torch import Tensor
 from torch.fx import Node
 
 from xpufuse import functional
-from xpufuse.graph.effects import memory, why_not_delay
+from xpufuse.graph.effects import why_not_delay
 from xpufuse.graph.escapes import is_watched
+from xpufuse.graph.matching import keeps_rows
 from xpufuse.graph.nodes import (
     arguments,
     example,
     insert,
     is_in_place,
     is_tensor,
+    only_reader,
     operation,
     same_sizes,
 )
 
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
-NAMES = ("linear", "addmm", "matmul", "mm", "bmm", *CONVOLUTIONS, "group_norm", "batch_norm")
+_AFFINE = {"weight": None, "bias": None}
+_STATISTICS = {"running_mean": None, "running_var": None}
+# What each takes after its input.
+PARAMETERS: dict[str, dict[str, Any]] = {
+    "linear": _AFFINE,
+    **{name: dict(_AFFINE, stride=1, padding=0, dilation=1, groups=1) for name in CONVOLUTIONS},
+    "group_norm": dict(num_groups=None, **_AFFINE, eps=1e-5),
+    "batch_norm": dict(_STATISTICS, **_AFFINE, training=False, momentum=0.1, eps=1e-5),
+    "addmm": dict(mat1=None, mat2=None),
+    **{name: dict(other=None) for name in ("matmul", "mm", "bmm")},
+}
 
 
 @dataclass
@@ -41,63 +53,36 @@ class Producer:
 
 
 def producer_of(node: Node) -> Producer | None:
+    """The node's operation is one of PARAMETERS."""
     name = operation(node)
-    if name not in NAMES or not is_tensor(node) or is_in_place(node):
+    args = arguments(node, input=None, **PARAMETERS[name])
+    if not args or not is_tensor(node) or is_in_place(node):
         return None
-    if name in CONVOLUTIONS:
-        geometry = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
-        args = arguments(node, input=None, weight=None, bias=None, **geometry)
-    elif name == "linear":
-        args = arguments(node, input=None, weight=None, bias=None)
-    elif name == "group_norm":
-        args = arguments(node, input=None, num_groups=None, weight=None, bias=None, eps=1e-5)
-    elif name == "batch_norm":
-        args = _batch_norm_arguments(node)
-    else:
-        return _matrix_product(name, node)
-    return Producer(getattr(functional, name), args, [node]) if args else None
-
-
-def _batch_norm_arguments(node: Node) -> list[Any] | None:
-    tensors = dict.fromkeys(("input", "running_mean", "running_var", "weight", "bias"))
-    return arguments(node, **tensors, training=False, momentum=0.1, eps=1e-5)
-
-
-def _matrix_product(name: str, node: Node) -> Producer | None:
-    if name == "addmm":
-        found = arguments(node, input=None, mat1=None, mat2=None)
-    else:
-        found = arguments(node, input=None, other=None)
-        found = found and [None, *found]
-    if not found or not all(map(is_tensor, found[1:])):
+    if name not in ("addmm", "matmul", "mm", "bmm"):
+        return Producer(getattr(functional, name), args, [node])
+    bias, left, right = args if name == "addmm" else (None, *args)
+    if not (is_tensor(left) and is_tensor(right)):
         return None
-    bias, left, right = found
     if example(right).dim() != 2:
         return Producer(functional.matmul, [left, right], [node])
-    weight = insert(node, "t", right)
-    weight.meta = {"example_value": example(right).t(), "memory": memory(right)}
+    weight = insert(node, "t", right, like=right)
+    weight.meta["example_value"] = example(right).t()
     return _without_flattening(Producer(functional.linear, [left, weight, bias], [node]))
 
 
 def _without_flattening(linear: Producer) -> Producer:
     """addmm takes matrices, so a model flattens the batch before it and restores it after."""
-    rows, _, bias = linear.args
-    product = linear.nodes[0]
-    if len(product.users) != 1 or (is_tensor(bias) and example(bias).dim() > 1):
-        return linear
-    restored = next(iter(product.users))
-    if not all(operation(each) in ("view", "reshape", "flatten") for each in (rows, restored)):
-        return linear
-    x = rows.args[0]
+    (rows, _, bias), (product,) = linear.args, linear.nodes
     if (
-        is_tensor(x)
+        (restored := only_reader(product))
+        and all(operation(each) in ("view", "reshape", "flatten") for each in (rows, restored))
+        and keeps_rows(rows)
         and not is_watched(rows)
-        and same_sizes(example(x).shape[:-1], example(restored).shape[:-1])
-        and same_sizes(example(x).shape[-1:], example(rows).shape[-1:])
-        and example(x).dtype == example(rows).dtype
+        and not (is_tensor(bias) and example(bias).dim() > 1)
+        and same_sizes(example(rows.args[0]).shape[:-1], example(restored).shape[:-1])
         and example(product).dtype == example(restored).dtype
         and not why_not_delay([rows, product], restored)
     ):
-        linear.args[0] = x
-        linear.nodes = [rows, product, restored] if len(rows.users) == 1 else [product, restored]
+        linear.args[0] = rows.args[0]
+        linear.nodes = [rows, product, restored] if only_reader(rows) else [product, restored]
     return linear

@@ -10,26 +10,25 @@ from xpufuse import functional
 from xpufuse.graph.effects import memory, sets_a_mode, writes
 from xpufuse.graph.escapes import needs_gradient, roots_of
 from xpufuse.graph.matching import describe, result_of
-from xpufuse.graph.nodes import example, insert, replace
-from xpufuse.graph.passes.gates import has_ordinary_weights
+from xpufuse.graph.nodes import between, example, insert, replace
+from xpufuse.graph.passes.gates import is_linear
 
 
 def share_projections(graph: Graph) -> None:
     """Runs after the epilogues are found, and leaves the layers that have one."""
     readers: dict[Any, list[Node]] = defaultdict(list)
     for node in graph.nodes:
-        is_bare = node.target is functional.linear and not node.kwargs
-        if is_bare and has_ordinary_weights(*node.args[1:]):
+        if is_linear(node) and not node.kwargs:
             readers[node.args[0], example(node).dtype].append(node)
+    roots = roots_of(graph)
     for first, *others in readers.values():
-        movable = (each for each in others if _can_move_up(each, first))
-        if layers := [each for each in movable if _share_backward(each, first)]:
+        alike = (each for each in others if _share_backward(first, roots[first], roots[each]))
+        if layers := [each for each in alike if _can_move_up(each, first)]:
             _emit([first, *layers])
 
 
-def _share_backward(layer: Node, first: Node) -> bool:
+def _share_backward(first: Node, own: frozenset[Node], other: frozenset[Node]) -> bool:
     """Two heads may each have a backward pass of their own, which one call would not allow."""
-    own, other = roots_of(layer), roots_of(first)
     # Keys also leave for a cache. After a norm, PyTorch's own graph allows only one pass.
     x: Any = first.args[0]
     maker = x.args[0] if x.target is getitem else x
@@ -38,12 +37,9 @@ def _share_backward(layer: Node, first: Node) -> bool:
 
 
 def _can_move_up(layer: Node, first: Node) -> bool:
-    read, node = {memory(each) for each in layer.all_input_nodes}, first
-    while node is not layer:
-        if node in layer.all_input_nodes or sets_a_mode(node) or writes(node) & read:
-            return False
-        node = node.next
-    return True
+    inputs, passed = layer.all_input_nodes, between(first, layer)
+    read = set(map(memory, inputs))
+    return not any(each in inputs or sets_a_mode(each) or writes(each) & read for each in passed)
 
 
 def _emit(layers: list[Node]) -> None:

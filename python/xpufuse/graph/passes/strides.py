@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from xpufuse.graph import schemas
-from xpufuse.graph.effects import has_dropout, memory, writes, written_after
+from xpufuse.graph.effects import has_dropout, memory, written_after
 from xpufuse.graph.escapes import is_exposed
 from xpufuse.graph.nodes import example, hint, insert, is_tensor, operation, reroute, spelling
 
@@ -24,16 +24,15 @@ def hide(graph: Graph, converted: Collection[Node]) -> list[Node]:
     Memory whose strides could be noticed gets the old ones as soon as it is made. So its views
     are laid out as they would have been, and all its gradient passes through the same tensor.
     """
-    unknown = set(filter(has_unknown_strides, graph.nodes))
-    sources = {*converted, *filter(_may_choose_its_own, graph.nodes)} - unknown
-    spread = _Spread(graph, sources, unknown, set())
-    while noticed := spread.noticed_memory() - spread.pinned:
-        spread = _Spread(graph, sources, unknown, spread.pinned | noticed)
-
-    for node in spread.put_back:
-        reroute(node, _restore(node))
-    changed = [*spread.moved, *spread.put_back]
+    sources = {*converted, *filter(_may_choose_its_own, graph.nodes)}
+    pinned: set[Node] = set()
+    changed, noticed = _spread(graph, sources, pinned)
+    while not noticed <= pinned:
+        pinned |= noticed
+        changed, noticed = _spread(graph, sources, pinned)
     for node in changed:
+        if is_tensor(node) and memory(node) in pinned:
+            reroute(node, _restore(node))
         if spelling(node) in ("view", "view_as"):
             node.op, node.target = "call_method", spelling(node).replace("view", "reshape")
             node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
@@ -80,45 +79,32 @@ def _may_choose_its_own(node: Node) -> bool:
     return "producer" in node.meta and not all(map(is_in_order, tensors))
 
 
-class _Spread:
-    """Follows other strides through a graph. Memory that is `pinned` gets its old ones at once."""
+def _spread(graph: Graph, sources: set[Node], pinned: set[Node]) -> tuple[list[Node], set[Node]]:
+    """The nodes that get other strides, and the memory in which those could be noticed.
 
-    def __init__(
-        self, graph: Graph, sources: set[Node], unknown: set[Node], pinned: set[Node]
-    ) -> None:
-        self.pinned = pinned
-        self.written = set().union(*map(writes, graph.nodes))
-        self.moved: dict[Node, None] = {}
-        self.put_back: list[Node] = []
-        self.read: set[Node] = set()
-        for node in graph.nodes:
-            inherited = _sets_strides_of(node)
-            if depends_on_strides(node) or node in unknown:
-                self.read |= {memory(each) for each in node.all_input_nodes if each in self.moved}
-                inherited = []
-            if node not in sources and self.moved.keys().isdisjoint(inherited):
-                continue
-            if is_tensor(node) and memory(node) in pinned:
-                self.put_back.append(node)
-            elif isinstance(example(node), Tensor | tuple | list):
-                self.moved[node] = None
+    Memory that is `pinned` gets its old ones at once, and so hands on no others.
+    """
+    changed, moved, noticed = [], set[Node](), set[Node]()
+    for node in graph.nodes:
+        inherited, is_unknown = _sets_strides_of(node), has_unknown_strides(node)
+        if depends_on_strides(node) or is_unknown:
+            noticed.update(map(memory, moved.intersection(node.all_input_nodes)))
+            inherited = []
+        is_changed = (node in sources and not is_unknown) or not moved.isdisjoint(inherited)
+        if is_changed and isinstance(example(node), Tensor | tuple | list):
+            changed.append(node)
+            if not (is_tensor(node) and memory(node) in pinned):
+                moved.add(node)
+    noticed.update(memory(each.all_input_nodes[0]) for each in changed if _tells_view_apart(each))
+    return changed, noticed
 
-    def noticed_memory(self) -> set[Node]:
-        """Its strides are read, or decide between a view and a copy that can be told apart."""
-        reshapes = [
-            (node, node.all_input_nodes[0])
-            for node in (*self.moved, *self.put_back)
-            if operation(node) in _VIEWS_OR_COPIES or "memory_format" in node.kwargs
-        ]
-        return self.read | {
-            memory(value)
-            for reader, value in reshapes
-            if is_exposed(reader)
-            or (
-                (shared := {memory(reader), memory(value)} & self.written)
-                and shared & written_after(reader)
-            )
-        }
+
+def _tells_view_apart(node: Node) -> bool:
+    """Whether strides decide between a view and a copy here, and someone could tell which."""
+    if operation(node) not in _VIEWS_OR_COPIES and "memory_format" not in node.kwargs:
+        return False
+    shared = {memory(node), memory(node.all_input_nodes[0])}
+    return is_exposed(node) or not shared.isdisjoint(written_after(node))
 
 
 def _sets_strides_of(node: Node) -> list[Node]:
