@@ -1,11 +1,7 @@
 """optimize() and explain(). Dynamo loads on the first call, which keeps `import xpufuse` quick."""
 
 import platform
-import random
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 import torch
 from torch import nn
@@ -23,29 +19,20 @@ M = TypeVar("M", bound=nn.Module)
 Opt = TypeVar("Opt", bound=Optimizer)
 
 
-@overload
-def optimize(
-    model: M,
-    optimizer: None = None,
-    *,
-    dtype: torch.dtype | None = None,
-    channels_last: bool | None = None,
-    fold_batch_norm: bool = True,
-    keep_logits: bool = True,
-) -> M: ...
+class _Options(TypedDict, total=False):
+    dtype: torch.dtype | None
+    channels_last: bool | None
+    fold_batch_norm: bool
+    step_in_backward: bool
+    keep_logits: bool
 
 
 @overload
-def optimize(
-    model: M,
-    optimizer: Opt,
-    *,
-    dtype: torch.dtype | None = None,
-    channels_last: bool | None = None,
-    fold_batch_norm: bool = True,
-    step_in_backward: bool = False,
-    keep_logits: bool = True,
-) -> tuple[M, Opt]: ...
+def optimize(model: M, optimizer: None = None, **options: Unpack[_Options]) -> M: ...
+
+
+@overload
+def optimize(model: M, optimizer: Opt, **options: Unpack[_Options]) -> tuple[M, Opt]: ...
 
 
 def optimize(
@@ -65,9 +52,9 @@ def optimize(
     for images. `step_in_backward` updates each weight as its gradient is computed. With
     `keep_logits=False`, a training call that computes its own loss returns None for its logits.
     """
-    from xpufuse.capture import attachment
+    from xpufuse.capture.forward import Forward, detach
 
-    _check(model, optimizer, dtype, step_in_backward)
+    module = _checked(model, optimizer, dtype, step_in_backward)
     if optimizer is not None:
         if step_in_backward:
             in_backward.enable(model, optimizer)
@@ -75,13 +62,12 @@ def optimize(
             in_backward.disable(optimizer)
         adopt(optimizer)
     settings = Settings(channels_last, fold_batch_norm, step_in_backward, keep_logits)
-    attachment.attach(
-        attachment.unwrapped(model), settings, None if dtype == torch.float32 else dtype
-    )
+    detach(module)
+    Forward(module, settings, None if dtype == torch.float32 else dtype).install()
     return model if optimizer is None else (model, optimizer)
 
 
-def _check(model: object, optimizer: object, dtype: object, step_in_backward: bool) -> None:
+def _checked(model: object, optimizer: object, dtype: object, step_in_backward: bool) -> nn.Module:
     from xpufuse.capture import dynamo
 
     if not isinstance(model, nn.Module):
@@ -101,6 +87,7 @@ def _check(model: object, optimizer: object, dtype: object, step_in_backward: bo
             f"optimize: torch {torch.__version__} cannot capture a model on Python "
             f"{platform.python_version()}; use a newer torch or an older Python"
         )
+    return dynamo.unwrapped(model)
 
 
 def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> "Explanation":
@@ -108,37 +95,8 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> "Explanation"
 
     The model need not have been optimized. It is left as it was, and so are the random numbers.
     """
-    from rich.console import Console
+    from xpufuse.capture.explanation import observed
 
-    from xpufuse.capture import attachment
-    from xpufuse.capture.explanation import Observer
-    from xpufuse.capture.running import graphs_run_by
-
-    _check(model, None, None, False)
-    model = attachment.unwrapped(model)
-    observer = Observer(model)
-    with attachment.attached(model), _state_kept(model), graphs_run_by(observer):
-        model(*inputs, **keywords)
-        explanation = observer.finish(model)
-
-    console = Console(markup=False, highlight=False, emoji=False)
-    for part in (*explanation.tables(), *explanation.notes):
-        console.print(part)
+    explanation = observed(_checked(model, None, None, False), inputs, keywords)
+    explanation.print()
     return explanation
-
-
-@contextmanager
-def _state_kept(model: nn.Module) -> Iterator[None]:
-    buffers = [(each, each.clone()) for each in model.buffers() if not nn.parameter.is_lazy(each)]
-    gpus = {each.device for each in model.parameters() if each.device.type in ("cuda", "xpu")}
-    numpy_random = sys.modules.get("numpy.random")
-    states = random.getstate(), numpy_random and numpy_random.get_state()
-    try:
-        with torch.random.fork_rng(gpus, device_type=next((gpu.type for gpu in gpus), "cuda")):
-            yield
-    finally:
-        random.setstate(states[0])
-        if numpy_random:
-            numpy_random.set_state(states[1])
-        for buffer, value in buffers:
-            buffer.data.copy_(value)

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 from judging import DEVICE, Net, explained, fused
 from torch.fx import Graph
@@ -60,3 +61,16 @@ def test_random_placements():
             verdicts.append(all(a[1] <= b[0] or b[1] <= a[0] for a, b in pairs))
             assert guard.holds(tensors) == verdicts[-1], (names, written, places)
     assert 100 < sum(verdicts) < len(verdicts) - 100
+
+
+def test_an_error_leaves_no_mode_on_in_the_graph_for_shared_memory():
+    def function(m, x, y, index):
+        x.add_(1)
+        with torch.autocast("cpu"):
+            return y[index]
+
+    model, x = xpufuse.optimize(Net(function)), torch.ones(2)
+    model(x, torch.ones(2), torch.tensor([1]))
+    with pytest.raises(IndexError):
+        model(x, x.detach(), torch.tensor([2]))
+    assert not torch.is_autocast_enabled("cpu")

@@ -57,7 +57,7 @@ def test_a_called_model_keeps_its_settings_and_shares_its_blocks_graph(graphs):
     count = len(graphs)
     twin, names = reloaded(model)
     assert names == {"xpufuse.unpickle"}
-    assert twin.forward.captures.settings == model.forward.captures.settings
+    assert twin.forward.settings == model.forward.settings
     assert_fused(twin, model(X))
     assert len(graphs) == 2 * count
 
@@ -141,7 +141,7 @@ def test_released_pickles_of_models_that_were_called(file):
     x = stored.pop("x")
     for each in (stored, reloaded(stored)[0]):
         assert_fused(*each["stack"], x)
-        assert not each["stack"][0].forward.captures.settings.keep_logits
+        assert not each["stack"][0].forward.settings.keep_logits
         model, expected = each["bfloat16"]
         assert_fused(model, expected, x)
         assert {value.dtype for value in model.state_dict().values()} == {torch.float32}

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from xpufuse.capture import dynamo
 from xpufuse.capture.replay.partition import partition
 from xpufuse.capture.rewriting import rewrite
-from xpufuse.capture.unwinding import run_unwinding
+from xpufuse.capture.running import run
 from xpufuse.graph.settings import Settings
 
 
@@ -23,4 +23,4 @@ def xpufuse(
         partition(module, settings)
     # Or its first call would go through a wrapper that prints each error, and drops its traceback.
     dynamo.generate_code(module)
-    return partial(run_unwinding, module)
+    return partial(run, module)

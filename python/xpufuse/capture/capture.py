@@ -15,7 +15,7 @@ from torch import nn
 from xpufuse.capture import dynamo
 from xpufuse.capture.backend import xpufuse
 from xpufuse.capture.checkpoints import oldest_graph_first
-from xpufuse.capture.tracing import Abandoned, Watch, current
+from xpufuse.capture.tracing import Abandoned, Watch, current_watch
 from xpufuse.errors import FallbackWarning
 from xpufuse.graph.settings import Settings
 from xpufuse.runtime.torch_internals import is_recomputed
@@ -75,18 +75,15 @@ class Capture:
         run by then, the result is ABANDONED."""
         compiled = self._compiled or self._compile()
         # A checkpoint must recompute a call as it was made, so one that has begun stays whole.
-        is_checkpointed = is_recomputed()
+        if is_checkpointed := is_recomputed():
+            compiled = oldest_graph_first()(compiled)
         split_late = None if is_checkpointed else split
         # Some versions of Dynamo look at a block's number as a cache's stand-in stores it.
         config = CONFIG | {dynamo.FREE_NUMBERS: True} if has_stand_in else CONFIG
         watch = Watch(module, self._entry, self.refusals, split_late, config)
-        outer, current.watch = current.watch, watch
+        token = current_watch.set(watch)
         try:
-            if is_checkpointed:
-                with oldest_graph_first():
-                    result = compiled(module, previous, *args, **kwargs)
-            else:
-                result = compiled(module, previous, *args, **kwargs)
+            result = compiled(module, previous, *args, **kwargs)
         except Abandoned:
             result = ABANDONED
         except Exception:
@@ -94,7 +91,7 @@ class Capture:
                 self._compiled = None
             raise
         finally:
-            current.watch = outer
+            current_watch.reset(token)
             if watch.cleanup:
                 watch.cleanup.close()
         if watch.failure:
@@ -118,14 +115,3 @@ class Capture:
         self._entry = code
         self._compiled = torch.compile(function, backend=xpufuse, options=asdict(self.settings))
         return self._compiled
-
-
-class Captures:
-    """A model's, with one for each kind of module."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self._by_kind: dict[object, Capture] = {}
-
-    def of(self, kind: object) -> Capture:
-        return self._by_kind.setdefault(kind, Capture(self.settings))

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from xpufuse.capture import dynamo
-from xpufuse.capture.unwinding import run_unwinding
+from xpufuse.capture.running import run
 from xpufuse.graph.nodes import example, is_state
 from xpufuse.runtime.torch_internals import version
 
@@ -32,9 +32,8 @@ def _is_state(argument: object) -> bool:
     """Whether it is something of the model's, which the function reached by itself."""
     if not isinstance(argument, Node) or argument.op != "placeholder":
         return False
-    return is_state(argument) or (
-        isinstance(value := example(argument), Tensor) and version(value) > 0
-    )
+    value = example(argument)
+    return is_state(argument) or (isinstance(value, Tensor) and version(value) > 0)
 
 
 def _checkpointed(options: dict[str, Any], are_state: list[bool]) -> Callable[..., Any]:
@@ -45,8 +44,7 @@ def _checkpointed(options: dict[str, Any], are_state: list[bool]) -> Callable[..
         state = {at: each for at, each in enumerate(args) if are_state[at]}
 
         def function(*inputs: Any) -> Any:
-            merged = (state.get(at, each) for at, each in enumerate(inputs))
-            return run_unwinding(body, *merged)
+            return run(body, *(state.get(at, each) for at, each in enumerate(inputs)))
 
         inputs = (None if at in state else each for at, each in enumerate(args))
         return checkpoint(function, *inputs, **options)

@@ -1,7 +1,6 @@
 """Every private name that we take from Dynamo. hazards.py and handlers.py read its frames."""
 
 from contextlib import AbstractContextManager
-from types import CodeType
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 
 Unsupported, ObservedException = exc.Unsupported, exc.ObservedException
 register_backend = torch._dynamo.register_backend
+drop_graphs = torch._C._dynamo.eval_frame.reset_code
 real_tensors = fake_tensor.unset_fake_temporarily
 generate_code = _LazyGraphModule.force_recompile
 divide_checkpoint_options: Any = TagActivationCheckpoint.divide_kwargs
@@ -61,17 +61,11 @@ def active_ddp() -> nn.parallel.DistributedDataParallel | None:
     return nn.parallel.DistributedDataParallel._active_ddp_module
 
 
-def is_under_ddp() -> bool:
-    return active_ddp() is not None
-
-
-def uncompiled(module: nn.Module) -> nn.Module:
-    """The module that torch.compile has wrapped, or the one given."""
-    return module._orig_mod if isinstance(module, eval_frame.OptimizedModule) else module
-
-
-def drop_graphs(code: CodeType) -> None:
-    torch._C._dynamo.eval_frame.reset_code(code)
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside torch.compile's and data parallelism's wrappers."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if isinstance(model, eval_frame.OptimizedModule) else model
 
 
 def root_frame() -> Any:

@@ -1,15 +1,22 @@
 """Follows one call of a model, and says what was fused, what was not, and why."""
 
+import random
+import sys
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
 
-from xpufuse.capture.forward import Forward
+from xpufuse.capture.forward import Forward, detach
+from xpufuse.capture.running import graphs_run_by
+from xpufuse.graph.settings import Settings
 from xpufuse.recording import Call, record
 
 _MOST_NAMES = 2
@@ -49,9 +56,10 @@ class Explanation:
     def unfused(self) -> list[Entry]:
         return [entry for entry in self.entries if entry.reason is not None]
 
-    def tables(self) -> list[Table]:
+    def print(self) -> None:
         sections = ("Fused", self.fused), ("Not fused", self.unfused)
-        return [_table(title, entries) for title, entries in sections if entries]
+        tables = [_table(title, entries) for title, entries in sections if entries]
+        Console(markup=False, highlight=False, emoji=False).print(*tables, *self.notes, sep="\n")
 
     def __repr__(self) -> str:
         return f"<Explanation: {len(self.fused)} calls fused, {len(self.unfused)} not>"
@@ -73,6 +81,32 @@ def _table(title: str, entries: list[Entry]) -> Table:
 def _list(layers: list[str]) -> str:
     names = list(dict.fromkeys(filter(None, layers)))
     return ", ".join(names[:_MOST_NAMES] + ["..."] * (len(names) > _MOST_NAMES))
+
+
+def observed(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Explanation:
+    """The model is optimized for this call, whether or not it was before."""
+    with ExitStack() as undo:
+        if not Forward.of(model):
+            for forward in detach(model):
+                undo.callback(forward.install)
+            Forward(model, Settings()).install()
+            undo.callback(detach, model)
+        _keep_state(model, undo)
+        with graphs_run_by(observer := Observer(model)):
+            model(*inputs, **keywords)
+        return observer.finish(model)
+
+
+def _keep_state(model: nn.Module, undo: ExitStack) -> None:
+    for buffer in model.buffers():
+        if not nn.parameter.is_lazy(buffer):
+            undo.callback(lambda kept, value: kept.data.copy_(value), buffer, buffer.clone())
+    undo.callback(random.setstate, random.getstate())
+    if numpy_random := sys.modules.get("numpy.random"):
+        undo.callback(numpy_random.set_state, numpy_random.get_state())
+    gpus = {each.device for each in model.parameters() if each.device.type in ("cuda", "xpu")}
+    device_type = next((gpu.type for gpu in gpus), "cuda")
+    undo.enter_context(torch.random.fork_rng(gpus, device_type=device_type))
 
 
 class Observer:

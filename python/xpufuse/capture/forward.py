@@ -1,7 +1,7 @@
 """What optimize() puts in place of a module's forward."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Self
@@ -13,8 +13,8 @@ from torch.fx import Proxy
 from xpufuse import pickles
 from xpufuse.capture import caches, substitution
 from xpufuse.capture.binding import BoundForward
-from xpufuse.capture.capture import ABANDONED, Capture, Captures, run_own_code
-from xpufuse.capture.head import Head, current
+from xpufuse.capture.capture import ABANDONED, Capture, run_own_code
+from xpufuse.capture.head import Head, current_head
 from xpufuse.capture.idle_regions import IdleCalls, signature_of
 from xpufuse.capture.regions import kind_of, structure_of
 from xpufuse.graph.settings import Settings
@@ -40,10 +40,12 @@ class Forward(BoundForward):
     _refused_modes: frozenset[bool] = frozenset()
 
     def __init__(
-        self, module: nn.Module, captures: Captures | None = None, dtype: torch.dtype | None = None
+        self, module: nn.Module, settings: Settings | None = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(module)
-        self.captures, self.dtype = captures, dtype
+        self.settings, self.dtype = settings, dtype
+        # One for each kind of module, which the model's parts and copies share.
+        self._captures: dict[object, Capture] = {}
         # These wait for the first call, as adapters and FSDP often come after optimize().
         self._whole: Capture | None = None
         self._parts: list[Forward] = []
@@ -72,8 +74,8 @@ class Forward(BoundForward):
     def _install_as_part(self, to_the_leaves: bool) -> None:
         self.install()
         # A model may call a grandchild, and never the child in between.
-        if self.captures and (to_the_leaves or not self.is_repeated):
-            self._whole = self._whole or self._plan(self.captures)
+        if self.settings and (to_the_leaves or not self.is_repeated):
+            self._whole = self._whole or self._plan(self.settings)
             self._use_parts(self._must_split or to_the_leaves, to_the_leaves)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -91,18 +93,17 @@ class Forward(BoundForward):
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.module
-        if self.captures is None or is_watched(args[0] if args else None):
+        if self.settings is None or is_watched(args[0] if args else None):
             if torch.compiler.is_dynamo_compiling() and substitution.is_wanted():
                 with substitution.Substitution():
                     return run_own_code(module, self.previous, *args, **kwargs)
             return run_own_code(module, self.previous, *args, **kwargs)
-        if self._whole is None:
-            self._plan(self.captures)
+        self._whole = self._whole or self._plan(self.settings)
         run = self._run_block if self.is_repeated else self._run_whole_or_in_parts
-        if head := current.head:
+        if head := current_head.get():
             args, kwargs = head.settled((args, kwargs))
         if self.is_root and self.head and module.training and torch.is_grad_enabled():
-            head = Head(self.head, self.captures.settings.keep_logits)
+            head = Head(self.head, self.settings.keep_logits)
             return head.watch(partial(run, module, args, kwargs))
         if head and head.module is module and len(args) == 1 and self.previous is None:
             return head.logits(args[0], partial(run, module, args, kwargs))
@@ -120,10 +121,10 @@ class Forward(BoundForward):
             signature = signature_of(module.training, args, kwargs)
             if is_idle := signature is not None and self._idle.is_idle(signature):
                 return run_own_code(module, self.previous, *args, **kwargs)
-            run = partial(
-                self._whole.run, module, self.previous, args, kwargs, self._split, has_stand_in
-            )
-            result = self._idle.judge(signature, run) if is_idle is None else run()
+            run: Callable[..., Any] = self._whole.run
+            if is_idle is None:
+                run = partial(self._idle.judge, signature, run)
+            result = run(module, self.previous, args, kwargs, self._split, has_stand_in)
             if result is not ABANDONED:
                 return result
         self._use_parts(True, to_the_leaves=not self._must_split)
@@ -163,43 +164,43 @@ class Forward(BoundForward):
         self._use_parts(not is_one_token)
         return call(cache)
 
-    def _plan(self, captures: Captures) -> Capture:
+    def _plan(self, settings: Settings) -> Capture:
         for each in itertools.islice(self.module.modules(), 1, None):
             if (found := Forward.of(each)) and found.is_stray:
                 found.uninstall()
         parts, self._must_split, head, self._is_short_stack = structure_of(self.module)
-        if self.is_root and (self._must_split or not captures.settings.keep_logits):
+        if self.is_root and (self._must_split or not settings.keep_logits):
             self.head = head
         if any(self.head in [*part.modules()] for part in parts):
             self._must_split, self._is_short_stack = True, False
         self._parts = []
         for module, position in parts.items():
-            part = Forward(module, captures)
-            part.position, part.is_root = position, False
+            part = Forward(module, settings)
+            part._captures, part.position, part.is_root = self._captures, position, False
             part.is_repeated = self.is_repeated or position is not None
             part.head = None if self.head is module else self.head
             self._parts.append(part)
-        self._whole = captures.of(kind_of(self.module))
-        return self._whole
+        return self._captures.setdefault(kind_of(self.module), Capture(settings))
 
     def copy_for(self, module: nn.Module) -> Self:
         twin = super().copy_for(module)
         # The graphs take the parameters as inputs, so they serve a copy too. But DataParallel makes
         # its replicas anew for every call.
-        twin.captures = None if getattr(module, "_is_replica", False) else self.captures
+        twin._captures = self._captures
+        twin.settings = None if getattr(module, "_is_replica", False) else self.settings
         twin.dtype, twin.position, twin.is_repeated = self.dtype, self.position, self.is_repeated
         twin.is_root, twin.is_stray = self.is_root, not self.is_root
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = self.captures and asdict(self.captures.settings)
+        settings = self.settings and asdict(self.settings)
         data = self.module, self.previous, settings, self.dtype, not self.is_root
         return pickles.reduction("forward", *data)
 
     def _take_data(
         self, module: nn.Module, previous: Any, settings: Any, dtype: Any, is_part: bool
     ) -> None:
-        Forward.__init__(self, module, settings and Captures(Settings(**settings)), dtype)
+        Forward.__init__(self, module, settings and Settings(**settings), dtype)
         self.previous, self.is_root, self.is_stray = previous, not is_part, is_part
 
 
@@ -207,6 +208,15 @@ def unpickled(*data: Any) -> Forward:
     forward = object.__new__(Forward)
     forward._take_data(*data)
     return forward
+
+
+def detach(model: nn.Module) -> list[Forward]:
+    """Returns those that were attached in their own right, and not as another's part."""
+    detached = []
+    for forward in filter(None, map(Forward.of, model.modules())):
+        forward.uninstall()
+        detached.append(forward)
+    return detached
 
 
 def is_watched(argument: object) -> bool:

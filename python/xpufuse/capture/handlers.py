@@ -22,7 +22,7 @@ _NOT_FROM_VALUES = frozenset(
         "TypeError",
     }
 )
-# Dynamo's context managers that have no effect, or that unwinding.py ends.
+# Dynamo's context managers that have no effect, or that running.py ends.
 _LEFT_CLEAN = "AutocastMode", "GradMode", "InferenceMode", "NullContext", "Profiler"
 
 
@@ -34,9 +34,7 @@ class Handler(Enum):
 def handlers_in(frame: Any) -> Iterator[tuple[Handler, Any]]:
     """Those around the frame's instruction, each with the frame whose code it is."""
     for start in _handler_starts(frame):
-        if frame.instructions[start].opname != "WITH_EXCEPT_START" and (
-            handler := _handler_at(frame, start)
-        ):
+        if handler := _handler_at(frame, start):
             yield handler, frame
     for manager in _managers(frame):
         if not _is_python(manager):
@@ -51,10 +49,7 @@ def handlers_in(frame: Any) -> Iterator[tuple[Handler, Any]]:
 
 def is_in_python_block(frame: Any) -> bool:
     """In a `try`, or in a `with` that Dynamo cannot leave and enter again."""
-    first = (frame.instructions[start].opname for start in _handler_starts(frame))
-    return any(each != "WITH_EXCEPT_START" for each in first) or any(
-        map(_is_python, _managers(frame))
-    )
+    return any(_handler_starts(frame)) or any(map(_is_python, _managers(frame)))
 
 
 def _managers(frame: Any) -> list[Any]:
@@ -67,10 +62,13 @@ def _is_python(manager: Any) -> bool:
 
 
 def _handler_starts(frame: Any) -> Iterator[int]:
+    """Those of each `try` around the instruction."""
     entry = frame.current_instruction.exn_tab_entry
     while entry is not None:
         if entry.target.opname == "PUSH_EXC_INFO":
-            yield frame.indexof[entry.target] + 1
+            start = frame.indexof[entry.target] + 1
+            if frame.instructions[start].opname != "WITH_EXCEPT_START":
+                yield start
         entry = entry.target.exn_tab_entry
 
 

@@ -39,7 +39,7 @@ class IdleCalls:
         self._seen[signature] = count + 1, verdict
         return None if (count + 1) % VERDICT_PERIOD == FIRST_VERDICT else verdict
 
-    def judge(self, signature: Hashable, run_captured: Callable[[], Any]) -> Any:
+    def judge(self, signature: Hashable, run_captured: Callable[..., Any], *call: Any) -> Any:
         graphs: list[GraphModule] = []
 
         def run_graph(graph: GraphModule, *args: Any) -> Any:
@@ -47,7 +47,7 @@ class IdleCalls:
             return graph.forward(*args)
 
         with recording.record() as calls, graphs_run_by(run_graph):
-            result = run_captured()
+            result = run_captured(*call)
         # PyTorch's own convolutions gain from a folded norm or padding.
         gains = any(call.backend != "torch" or "conv" in call.operator for call in calls)
         gains = gains or any(graph.meta.get("gains_without_kernels") for graph in graphs)
@@ -58,7 +58,7 @@ class IdleCalls:
 def signature_of(is_training: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
     """None for a call that must be captured."""
     # explain() and record() show the graphs.
-    if runner.instead or recording.listeners or switches.force_kernels:
+    if runner.get() or recording.listeners or switches.force_kernels:
         return None
     parts: list[Hashable] = []
     for each in (*args, *kwargs.values()):

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from xpufuse import functional
 from xpufuse.errors import ArgumentError
-from xpufuse.graph.passes.losses import BEFORE_A_LOSS, CASTS
+from xpufuse.graph.passes.losses import CASTS, RESHAPES
+from xpufuse.runtime.autocast import autocast_dtype
 from xpufuse.runtime.torch_internals import (
     is_recomputed,
     no_subclass_functions,
@@ -32,8 +33,7 @@ class _Layer:
 
     def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self.weight, self.bias, self.device_type = weight, bias, x.device.type
-        is_cast = torch.is_autocast_enabled(self.device_type) and x.dtype != torch.float64
-        self.cast = torch.get_autocast_dtype(self.device_type) if is_cast else None
+        self.cast = None if x.dtype == torch.float64 else autocast_dtype(x)
         self.is_computed = self.has_given_loss = self.is_dropped = False
 
     def autocast(self) -> torch.autocast:
@@ -102,11 +102,7 @@ class LazyLogits(Tensor):
 
     def _rearranged(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Self | None:
         name, x, dtype = getattr(func, "__name__", ""), self.x, self.dtype
-        if name not in BEFORE_A_LOSS or (
-            name == "__getitem__" and not _takes_whole_rows(args[0], x)
-        ):
-            return None
-        if name == "__getitem__":
+        if name == "__getitem__" and _takes_whole_rows(args[0], x):
             x = x[args[0]]
         elif name in CASTS:
             cast = func(x.new_empty([0] * x.dim(), dtype=dtype), *args, **kwargs)
@@ -114,11 +110,13 @@ class LazyLogits(Tensor):
             if cast.device != x.device or cast.dtype not in (dtype, wide):
                 return None
             dtype = cast.dtype
-        else:
+        elif name in RESHAPES:
             like = func(torch.empty(self.shape, dtype=dtype, device="meta"), *args, **kwargs)
             if like.shape[-1:] != self.shape[-1:] or like.dtype != dtype:
                 return None
             x = x.reshape(*like.shape[:-1], x.size(-1))
+        else:
+            return None
         return self._of(self.layer, x, dtype, lambda: func(self.value(), *args, **kwargs))
 
     def _loss(self, _: object, /, target: Tensor, **options: Any) -> Tensor | None:

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xpufuse import functional
-from xpufuse.capture.loan import Loan
-from xpufuse.graph.passes.losses import BEFORE_A_LOSS
+from xpufuse.graph.passes.losses import CASTS, RESHAPES
+from xpufuse.ops.loss.cross_entropy import CROSS_ENTROPY
 from xpufuse.runtime.saving import exposing
 from xpufuse.runtime.torch_internals import (
     holders_of,
@@ -18,9 +18,43 @@ from xpufuse.runtime.torch_internals import (
     no_subclass_functions,
     raw_saved_tensors,
     tree_leaves,
+    version,
 )
 
+_BEFORE_A_LOSS = (*CASTS, *RESHAPES, "__getitem__")
 _cross_entropy = exposing(functional.cross_entropy, ())
+
+
+class Loan:
+    """Puts off the copy of the logits that our cross-entropy saves, since most are soon dropped.
+
+    It must be settled before anything overwrites them. From then on, the node owns its logits.
+    """
+
+    logits: Tensor
+    version: int
+
+    def __init__(self, node: Any) -> None:
+        self.is_settled = self.is_spoilt = False
+        raw_saved_tensors(node)[0].register_hooks(self._pack, Loan._unpack)
+        CROSS_ENTROPY.give_logits_to(node)
+
+    def settle(self) -> None:
+        if not self.is_settled:
+            self.is_settled, self.is_spoilt = True, version(self.logits) != self.version
+            if holders_of(self.logits) != 1:
+                self.logits = self.logits.clone()
+
+    def _pack(self, logits: Tensor) -> "Loan":
+        self.logits = logits.detach()
+        self.version = version(logits)
+        return self
+
+    def _unpack(self) -> Tensor:
+        self.settle()
+        if self.is_spoilt:  # Autograd does not check a tensor that has hooks.
+            raise RuntimeError("cross_entropy: the logits were overwritten before backward")
+        return self.logits
 
 
 class LogitsViews:
@@ -83,6 +117,6 @@ class TrackedLogits(Tensor):
             return first.views.loss(*args, **kwargs or {})
         with no_subclass_functions():
             result = func(*args, **kwargs or {})
-        if isinstance(first, cls) and getattr(func, "__name__", "") in BEFORE_A_LOSS:
+        if isinstance(first, cls) and getattr(func, "__name__", "") in _BEFORE_A_LOSS:
             first.views.mark(result)
         return result

@@ -1,8 +1,6 @@
 """The passes over a captured graph, in their order."""
 
 from functools import cache, partial
-from operator import attrgetter
-from typing import Any
 
 from torch.fx import Graph, GraphModule
 
@@ -41,9 +39,7 @@ def rewrite(module: GraphModule, settings: Settings, inputs_may_alias: bool = Fa
     graph = module.graph
     effects.annotate(graph, inputs_may_alias)
     if not inputs_may_alias and needs_guard(graph):
-        names = (str(node.target) for node in graph.nodes if node.op in ("get_attr", "call_module"))
-        attributes = {name: attrgetter(name)(module) for name in names}
-        fallback = partial(_for_aliased_inputs, attributes, _copy_of(graph), settings)
+        fallback = partial(_for_aliased_inputs, module, _copy_of(graph), settings)
         module.meta["guard"] = AliasGuard(graph, cache(fallback))
     if effects.can_be_followed(graph):
         _run_passes(module, settings)
@@ -88,10 +84,8 @@ def _run_passes(module: GraphModule, settings: Settings) -> None:
     name_exposed_tensors(graph)
 
 
-def _for_aliased_inputs(
-    attributes: dict[str, Any], graph: Graph, settings: Settings
-) -> GraphModule:
-    module = GraphModule(attributes, _copy_of(graph))
+def _for_aliased_inputs(owner: GraphModule, graph: Graph, settings: Settings) -> GraphModule:
+    module = GraphModule(owner, _copy_of(graph))
     rewrite(module, settings, inputs_may_alias=True)
     return module
 

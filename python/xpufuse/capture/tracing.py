@@ -5,11 +5,10 @@ pass every call on.
 """
 
 import functools
-import gc
 import logging
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -20,6 +19,7 @@ from torch import nn
 from xpufuse.capture import dynamo, hazards
 from xpufuse.capture.dynamo import ObservedException, Unsupported
 from xpufuse.capture.handlers import is_in_python_block
+from xpufuse.runtime.collector import paused_collector
 
 
 class Abandoned(BaseException):
@@ -61,24 +61,8 @@ class Watch:
         self.has_lost_checkpoint = True
         self.refuse(frame, reason, can_resume=False)
 
-    def prepare_to_compile(self) -> None:
-        """For the rest of the call. Most calls compile nothing, and are spared the cost."""
-        if self.cleanup is not None:
-            return
-        self.cleanup = cleanup = ExitStack()
-        cleanup.enter_context(dynamo.configured(self.config))
-        # A trace leaves cycles that hold the model. While they are young, they are soon collected.
-        if gc.isenabled():
-            gc.disable()
-            cleanup.callback(gc.enable)
-        cleanup.callback(gc.collect, 1)
 
-
-class _Current(threading.local):
-    watch: Watch | None = None
-
-
-current = _Current()
+current_watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
 
 def _can_resume(frame: Any) -> bool:
@@ -101,7 +85,7 @@ def _wrap(place: tuple[Any, str], around: Callable[..., Any], in_trace: bool = T
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         call = functools.partial(method, *args, **kwargs)
-        watch = current.watch
+        watch = current_watch.get()
         if watch is not None and not in_trace:
             return around(watch, call)
         if watch is None or (root := dynamo.root_frame()) is None or root.one_graph:
@@ -171,7 +155,11 @@ def _call(watch: Watch, frame: Any, call: Callable[[], Any], /, *args: Any) -> A
 
 
 def _compile(watch: Watch, call: Callable[[], Any]) -> Any:
-    watch.prepare_to_compile()
+    if watch.cleanup is None:  # For the rest of the call. Most compile nothing, and are spared it.
+        watch.cleanup = ExitStack()
+        watch.cleanup.enter_context(dynamo.configured(watch.config))
+        # A trace leaves cycles that hold the model.
+        watch.cleanup.enter_context(paused_collector(then_collect=1))
     try:
         return call()
     finally:
@@ -183,7 +171,7 @@ def _compile(watch: Watch, call: Callable[[], Any]) -> Any:
 
 def _cache_miss(watch: Watch, call: Callable[[], Any]) -> Any:
     """Our backward pass hands over each gradient as it is made, so DDP overlaps without cuts."""
-    with dynamo.configured({"optimize_ddp": False} if dynamo.is_under_ddp() else {}):
+    with dynamo.configured({"optimize_ddp": False} if dynamo.active_ddp() is not None else {}):
         return call()
 
 
@@ -192,7 +180,7 @@ def _divert(record: logging.LogRecord) -> bool:
 
     A wrong input fails the capture too. Then PyTorch's own error follows, and says it all.
     """
-    if (watch := current.watch) is None or record.levelno < logging.WARNING:
+    if (watch := current_watch.get()) is None or record.levelno < logging.WARNING:
         return True
     error = record.exc_info and record.exc_info[1]
     watch.failure = watch.failure or " ".join(str(error or record.getMessage()).splitlines()[:2])

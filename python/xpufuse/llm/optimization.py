@@ -33,7 +33,7 @@ def optimize(
     `dtype` converts its parameters. `weights` quantizes the linear layers in its blocks to "int8",
     "int4" or "nf4", and then `head` is the kind of the output layer, or None to leave that.
     """
-    from xpufuse.capture.attachment import detach
+    from xpufuse.capture.forward import detach
 
     with extras.importing("llm", "llm.optimize"):
         from xpufuse.llm.decoding.block import BlockForward

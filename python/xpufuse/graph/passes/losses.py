@@ -13,9 +13,7 @@ from xpufuse.graph.nodes import Site, example
 from xpufuse.graph.passes.gates import is_linear
 
 # What a model does to its logits before the loss.
-CASTS = ("float", "to")
-BEFORE_A_LOSS = ("view", "reshape", "flatten", "contiguous", *CASTS, "__getitem__")
-_OPERATIONS = tuple(name.strip("_") for name in BEFORE_A_LOSS)
+CASTS, RESHAPES = ("float", "to"), ("view", "reshape", "flatten", "contiguous")
 
 
 def fuse_losses(graph: Graph, lazy_linear: Callable[..., Tensor]) -> None:
@@ -34,7 +32,7 @@ def fuse_losses(graph: Graph, lazy_linear: Callable[..., Tensor]) -> None:
 
 def _output_layer(loss: Node) -> Node | None:
     node = loss.all_input_nodes[0]
-    while _has_one_reader(node) and is_call(node, *_OPERATIONS):
+    while _has_one_reader(node) and is_call(node, *CASTS, *RESHAPES, "getitem"):
         node = node.all_input_nodes[0]
     if not is_linear(node) or node.kwargs or not _has_one_reader(node):
         return None

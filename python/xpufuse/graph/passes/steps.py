@@ -3,17 +3,14 @@
 from torch.fx import Node
 
 from xpufuse.graph.nodes import arguments, dropout_arguments, is_number, is_tensor, operation
-from xpufuse.ops.activations import ACTIVATIONS
-from xpufuse.ops.elementwise.steps import Step
+from xpufuse.ops.elementwise.steps import MEANINGS, Step
 
 # For a node that changes nothing, such as a division by one.
 NOTHING: Step = ()
 
 # Each with its parameters and their defaults.
 _UNARY: dict[str, dict[str, float]] = {
-    **{name: {} for name in ACTIVATIONS if name not in ("none", "gelu", "gelu_tanh")},
-    **{name: {} for name in ("mish", "hardswish", "hardsigmoid", "log_sigmoid")},
-    **{name: {} for name in ("sigmoid", "tanh", "abs", "sqrt", "square", "exp", "log", "round")},
+    **{name: {} for name, each in MEANINGS.items() if not each.parameters and name != "gelu"},
     "leaky_relu": {"negative_slope": 0.01},
     "elu": {"alpha": 1.0},
     "hardtanh": {"min_val": -1.0, "max_val": 1.0},
