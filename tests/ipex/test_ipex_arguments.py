@@ -114,8 +114,11 @@ def test_an_optimizer_with_attributes_of_its_own_is_copied_whole():
     assert closure() < 1e-6
 
 
-def test_a_scheduler_that_would_be_left_behind_is_pointed_out(net):
-    optimizer = sgd(net)
+@pytest.mark.filterwarnings("error:.*scheduler")
+@pytest.mark.parametrize("library", [torch.optim, xpufuse.optim])
+def test_a_scheduler_that_would_be_left_behind_is_pointed_out(net, library):
+    optimizer = library.SGD(net.parameters())
+    ipex.optimize(net, optimizer=optimizer)
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     with pytest.warns(UserWarning, match="make the scheduler afterwards"):
         ipex.optimize(net, optimizer=optimizer)

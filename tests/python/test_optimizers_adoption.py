@@ -107,6 +107,12 @@ def test_schedulers_and_hooks_keep_working(kind, adopted_first):
     assert_alike(ours, stock)
 
 
+def test_a_scheduler_that_steps_first_still_warns():
+    optimizer = make(xpufuse.optim.SGD)
+    with pytest.warns(UserWarning, match=r"before `optimizer\.step"):
+        StepLR(optimizer, 1).step()
+
+
 def test_a_scheduled_optimizer_is_freed_without_the_collector():
     optimizer = make(torch.optim.Adam)
     StepLR(optimizer, 1)

@@ -22,11 +22,12 @@ class FusedOptimizer(Optimizer):
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Takes an optional closure, and returns its loss."""
+        self._opt_called = True  # Without this, a scheduler warns.
         is_watched = torch.compiler.is_compiling() or is_profiling() or has_step_hooks(self)
         return (_step_with_hooks if is_watched else _step)(self, *args, **kwargs)
 
-    # Or PyTorch would wrap it in the hooks again.
-    vars(step)["hooked"] = True
+    # Or PyTorch would wrap it in the hooks again, and a scheduler to leave that mark.
+    vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none or torch.compiler.is_compiling() or is_profiling():

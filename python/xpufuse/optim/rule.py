@@ -12,7 +12,7 @@ from xpufuse import functional
 from xpufuse.runtime import torch_internals
 
 # Without the wrappers that run hooks and set the gradient mode.
-STOCK_STEPS = {kind: inspect.unwrap(kind.step) for kind in (SGD, Adam, AdamW)}
+STOCK_STEPS: dict[type, Any] = {kind: inspect.unwrap(kind.step) for kind in (SGD, Adam, AdamW)}
 
 
 class Factors(NamedTuple):
