@@ -16,6 +16,7 @@ import xpufuse
 from xpufuse.optim import in_backward
 from xpufuse.optim.early_steps import TRIAL_STEPS
 from xpufuse.optim.factored_linear import FactoredLinear
+from xpufuse.runtime.plans import forget_plans
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
@@ -115,6 +116,15 @@ def test_activation_checkpointing_recomputes_with_the_old_weights(reentrant):
 def test_sizes_that_the_kernel_declines_go_through_a_temporary():
     with xpufuse.force_kernels(False):
         assert assert_trains_as_fp64("adamw") == 0
+
+
+def test_the_vendors_product_goes_through_a_temporary_too(monkeypatch):
+    monkeypatch.setattr(FactoredLinear, "plan", lambda *_: (None, "the test wants the other"))
+    forget_plans()
+    with xpufuse.record() as calls:
+        assert assert_trains_as_fp64("adamw") == 0
+    forget_plans()
+    assert "vendor+epilogue" in {call.implementation for call in calls}
 
 
 def test_under_autocast_the_masters_get_the_steps_of_stored_gradients():

@@ -4,7 +4,6 @@ The factors travel through autograd as the gradients of two placeholders, which 
 the weight. So the layer is an operator like any other, and the optimizer is met only in backward.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,13 +21,11 @@ from xpufuse.optim.rule import Factors
 from xpufuse.runtime import torch_internals
 from xpufuse.runtime.autocast import autocast_dtype
 from xpufuse.runtime.backends import Backend
-from xpufuse.runtime.choice import choose
 from xpufuse.runtime.derivative import Derivative
-from xpufuse.runtime.dispatch import apply
+from xpufuse.runtime.dispatch import route
 from xpufuse.runtime.eligibility import why_not_eager
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.layout import rows
-from xpufuse.runtime.operator import Implementation
 from xpufuse.runtime.plans import prepared
 from xpufuse.runtime.recorder import each_time
 from xpufuse.switches import switches
@@ -56,9 +53,7 @@ def linear(
     weight, left, right = each_time(_Handover.apply)(weight, x.shape[:-1].numel())
     name = arguments.activation_name("linear", activation)
     args = FactoredArgs(x, weight, bias, left, right, residual, name)
-    if _is_plain_fp32(args) and (choice := choose(_FACTORED, args)).implementation:
-        return apply(_FACTORED, args[: _FACTORED.tensors], args, choice)[0]
-    return plain(x, weight, bias)
+    return route(_FACTORED, args)[0] if _is_plain_fp32(args) else plain(x, weight, bias)
 
 
 class FactoredArgs(NamedTuple):
@@ -69,7 +64,6 @@ class FactoredArgs(NamedTuple):
     right: Tensor
     residual: Tensor | None
     activation: str
-    float32_parameter_grads: bool = False
 
 
 class FactoredLinear(Linear):
@@ -79,10 +73,6 @@ class FactoredLinear(Linear):
 
     def __init__(self) -> None:
         self.apply = Derivative(self).apply
-
-    @property
-    def implementations(self) -> Sequence[Implementation[Any]]:
-        return (self.implementation(),)
 
     def backward(
         self, backend: Backend, args: Any, saved: Tensors, grads: Tensors, needs: Needs
@@ -94,10 +84,11 @@ class FactoredLinear(Linear):
             grad_x = LINEAR.backward(backend, product, (None,), (grad_z,), (True, False, False))[0]
         return [grad_x, None, grad_bias, rows(grad_z), rows(args.x).contiguous()]
 
-    def reference_backward(
-        self, args: Any, saved: Tensors, grads: Tensors, needs: Needs
-    ) -> Gradients:
-        return [*super().reference_backward(args, saved, grads, needs), None, None]
+    def vendor_backward(self, *given: Any) -> Gradients:
+        return [*super().vendor_backward(*given), None, None]
+
+    def reference_backward(self, *given: Any) -> Gradients:
+        return [*super().reference_backward(*given), None, None]
 
 
 _FACTORED: Any = FactoredLinear()
