@@ -10,7 +10,7 @@ from torch import Tensor
 from xpufuse.errors import ArgumentError
 from xpufuse.llm.weights import QuantizedWeight
 from xpufuse.llm.weights_parts import checked_group_size
-from xpufuse.ops.arguments import describe
+from xpufuse.ops.arguments import refusal
 from xpufuse.ops.quantized.matrix import BITS, NF4_LEVELS
 
 DEFAULT_GROUP_SIZE = 64
@@ -32,11 +32,9 @@ def quantize(
     by default and INT8 symmetric. NF4 is bitsandbytes' rounding, and always symmetric.
     """
     if kind not in BITS:
-        raise ArgumentError(f"quantize: kind is {kind!r} but must be 'int8', 'int4' or 'nf4'")
+        raise refusal("quantize", "kind", kind, "be 'int8', 'int4' or 'nf4'")
     if weight.dim() != 2 or weight.numel() == 0 or not weight.is_floating_point() or weight.is_meta:
-        raise ArgumentError(
-            f"quantize: weight is {describe(weight)} but must be a matrix of floating-point values"
-        )
+        raise refusal("quantize", "weight", weight, "be a matrix of floating-point values")
     values = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight.detach()
     group_size = DEFAULT_GROUP_SIZE if group_size is None else group_size
     if kind == "nf4":
@@ -54,10 +52,7 @@ def quantize(
 
 def _quantize_nf4(values: Tensor, group_size: int, symmetric: bool | None) -> QuantizedWeight:
     if group_size not in NF4_GROUP_SIZES:
-        raise ArgumentError(
-            f"quantize: group_size is {group_size!r} but for nf4 must be a power of two "
-            f"from {NF4_GROUP_SIZES[0]} to {NF4_GROUP_SIZES[-1]}"
-        )
+        raise refusal("quantize", "group_size", group_size, f"be one of {NF4_GROUP_SIZES} for nf4")
     if symmetric is False:
         raise ArgumentError("quantize: nf4 has no zero points, so symmetric cannot be False")
     codes, absmax = _by_group(values.reshape(1, -1), group_size, _round_to_nf4)

@@ -91,14 +91,14 @@ class QuantizedWeight(Quantized):
         if self.kind == "nf4":
             raise ArgumentError("QuantizedWeight: an nf4 weight has no integer parts")
         size = weights_parts.checked_group_size(self.group_size, self.in_features)
-        return weights_parts.restore(self.fields(), self.g_idx, size)
+        return weights_parts.restore(self, self.g_idx, size)
 
     def nf4(self) -> tuple[Tensor, Tensor]:
         """from_nf4's codes and absmax, as [out, in] even when transposed."""
         if self.kind != "nf4":
             raise ArgumentError(f"QuantizedWeight: an {self.kind} weight has no nf4 parts")
         size = math.gcd(self.group_size, self.in_features)
-        codes, scales, _, _ = weights_parts.restore(self.fields(), self.g_idx, size)
+        codes, scales, _, _ = weights_parts.restore(self, self.g_idx, size)
         return codes, scales.flatten()[:: self.group_size // size].contiguous()
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:

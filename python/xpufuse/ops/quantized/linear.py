@@ -63,9 +63,7 @@ def quantized_linear(
 
 def checked_weight(operator: str, weight: Tensor) -> Quantized:
     if not isinstance(weight, Quantized):
-        raise ArgumentError(
-            f"{operator}: weight is a {type(weight).__name__} but must be a QuantizedWeight"
-        )
+        raise arguments.refusal(operator, "weight", weight, "be a QuantizedWeight")
     if weight.transposed:
         raise ArgumentError(f"{operator}: weight is transposed, so pass weight.t()")
     return weight
@@ -83,8 +81,9 @@ def multiply(
     """Takes the weight as [out, in], whichever way it is turned."""
     x, bias = autocast_all(x, bias)
     check_input(NAME, x, weight, bias)
-    checked = None if adapter is None else _checked_adapter(Adapter(*adapter), x, weight)
-    args = _arguments(_in_stored_order(x, weight), weight, bias, activation, residual, checked)
+    args = _arguments(_in_stored_order(x, weight), weight, bias)
+    others = {} if adapter is None else _adapter_arguments(Adapter(*adapter), x, weight)
+    args = arguments.replaced(args, activation=activation, residual=residual, **others)
     return route_with_residual(QUANTIZED, args, (*x.shape[:-1], weight.out_features))
 
 
@@ -122,44 +121,36 @@ def _in_stored_order(x: Tensor, weight: Quantized) -> Tensor:
 
 
 def _with_zero_padding(stored: Tensor, order: Tensor, features: int) -> Tensor:
-    """Padding repeats the feature before it. Its weights are 0, which make NaN of an infinity."""
-    return stored if order.shape[0] == features else stored.masked_fill(order == order.roll(1), 0)
+    """The padding's weights are 0, which make NaN of an infinity."""
+    return stored if order.shape[0] == features else stored.masked_fill(is_padding(order), 0)
 
 
-def _arguments(
-    x: Tensor,
-    weight: Quantized,
-    bias: Tensor | None = None,
-    activation: str = "none",
-    residual: Tensor | None = None,
-    adapter: Adapter | None = None,
-) -> QuantizedArgs:
-    down, up, scale, own_input = (None, None, 1.0, None) if adapter is None else adapter
-    tensors = x, weight.codes, bias, weight.scales, weight.zeros, down, up, own_input, residual
-    options = activation, weight.kind, weight.out_features, weight.stored_group_size, scale
+def is_padding(order: Tensor) -> Tensor:
+    """Such a column repeats the feature before it."""
+    return order == order.roll(1)
+
+
+def _arguments(x: Tensor, weight: Quantized, bias: Tensor | None = None) -> QuantizedArgs:
+    """Of a product with no adapter, activation or residual."""
+    tensors = x, weight.codes, bias, weight.scales, weight.zeros, None, None, None, None
+    options = "none", weight.kind, weight.out_features, weight.stored_group_size, 1.0
     return QuantizedArgs(*tensors, *options)
 
 
-def _checked_adapter(adapter: Adapter, x: Tensor, weight: Quantized) -> Adapter:
+def _adapter_arguments(adapter: Adapter, x: Tensor, weight: Quantized) -> dict[str, Any]:
     down, up, scale, own_input = adapter
     _, down, up, own_input = autocast_all(x, down, up, own_input)
     rank = down.shape[:1]
     arguments.check_matches(NAME, "the adapter's down", down, x, (*rank, weight.in_features))
     arguments.check_matches(NAME, "the adapter's up", up, x, (weight.out_features, *rank))
     arguments.check_matches(NAME, "the adapter's input", own_input, x, x.shape)
-    is_reordered = own_input is None and weight.order is not None
-    return Adapter(down, up, scale, x if is_reordered else own_input)
+    own_input = x if own_input is None and weight.order is not None else own_input
+    return dict(down=down, up=up, adapter_input=own_input, adapter_scale=scale)
 
 
 def check_input(operator: str, x: Tensor, weight: Quantized, bias: Tensor | None) -> None:
-    if (
-        x.shape[-1:] != (weight.in_features,)
-        or x.device != weight.codes.device
-        or not x.is_floating_point()
-    ):
-        raise ArgumentError(
-            f"{operator}: x is {arguments.describe(x)} but weight expects {weight.in_features} "
-            f"floating-point features on {weight.codes.device} "
-            f"(weight is {weight.kind} [{weight.out_features}, {weight.in_features}])"
-        )
+    features, device = weight.in_features, weight.codes.device
+    if x.shape[-1:] != (features,) or x.device != device or not x.is_floating_point():
+        must = f"have {features} floating-point features on {device}"
+        raise arguments.refusal(operator, "x", x, must, weight=[weight.out_features, features])
     arguments.check_matches(operator, "bias", bias, x, (weight.out_features,))

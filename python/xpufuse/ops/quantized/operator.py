@@ -114,8 +114,8 @@ class QuantizedLinear(Product[QuantizedArgs]):
         self, backend: Backend, args: QuantizedArgs, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
         grad_z, grad_bias = self.through_epilogue(backend, args, saved[0], grads[0], needs)
-        grad_z, grad_x, matrix = rows(grad_z), None, matrix_of(args)
-        of_adapter, factors = [None] * 3, None
+        grad_z, matrix, grad_x, factors = rows(grad_z), matrix_of(args), None, None
+        of_adapter: Gradients = [None] * 3
         if adapter := adapter_of(args):
             of_adapter, factors = adapter.backward(backend, args.x, grad_z, needs[-3:])
         if needs[0]:
