@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 
-@dataclass
+@dataclass(slots=True)
 class Switches:
     check_finite: bool = False
     force_kernels: bool = False

@@ -26,6 +26,7 @@ endfunction()
 
 # xpufuse._plans needs no back end, so importing it loads no GPU runtime.
 xpufuse_add_module(plans)
+target_link_libraries(_plans PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(_plans PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 
 # The module xpufuse._<backend> is installed beside the back end's library.

@@ -45,15 +45,17 @@ void bind_draft(const nb::module_& module) {
 
 void bind_cache(const nb::module_& module) {
   module.attr("MOST_PLANS") = Cache::kMostPlans;
+  nb::class_<Facts>(module, "Facts")
+      .def(nb::init<const Facts::Required&, const std::vector<Facts::Call>&>());
   nb::class_<Ambient>(module, "Ambient")
-      .def(nb::init<decltype(Ambient::required), decltype(Ambient::settings),
-                    decltype(Ambient::constant_types), nb::object>());
+      .def(nb::init<Facts, Facts, Facts, std::vector<nb::object>, nb::object>());
+  module.attr("FINDS_DISPATCH_KEYS") = dispatch_keys() != nullptr;
   nb::class_<Run::Nested>(module, "Nested").def("__call__", &Run::Nested::operator());
   static std::array<PyType_Slot, 3> slots{{{Py_tp_traverse, reinterpret_cast<void*>(&traverse)},
                                            {Py_tp_clear, reinterpret_cast<void*>(&release)},
                                            {0, nullptr}}};
   nb::class_<Cache>(module, "Cache", nb::type_slots(slots.data()), nb::is_weak_referenceable())
-      .def(nb::init<nb::object, const Ambient&, bool>(), nb::keep_alive<1, 3>())
+      .def(nb::init<nb::object, Ambient&, bool>(), nb::keep_alive<1, 3>())
       .def_ro("plans", &Cache::plans)
       .def_ro("runs", &Cache::runs)
       .def("call", &Cache::call)

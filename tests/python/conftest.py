@@ -1,6 +1,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -57,10 +58,11 @@ def cpu(monkeypatch):
 @pytest.fixture
 def unloaded(monkeypatch):
     """The library as it is before its first call."""
-    monkeypatch.setattr(backends, "loaded", {})
     monkeypatch.setattr(backends, "_warned", set())
     forget_plans()
     monkeypatch.delenv("XPUFUSE_CPU_ISA", raising=False)
+    with mock.patch.dict(backends.loaded, clear=True):
+        yield
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ def test_a_missing_device_is_named_with_its_fix():
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch):
-    monkeypatch.setattr(backends, "loaded", {})
+    monkeypatch.delitem(backends.loaded, "cpu", raising=False)
     monkeypatch.setenv("XPUFUSE_BACKEND", "opencl")
     with pytest.raises(ValueError, match="XPUFUSE_BACKEND is 'opencl'"):
         linear(torch.ones(2, 3), torch.ones(4, 3))

@@ -39,10 +39,10 @@ def choose(operator: Operator[A], args: A) -> Choice:
     declined: dict[str, str] = {}
     for implementation in operator.implementations:
         kernel, objection = backend.review(operator.name, implementation.plan(backend, args))
-        if backend.is_retired(operator.name, kernel):
+        if kernel and (objection is None or switches.force_kernels):
+            if not backend.is_retired(operator.name, kernel):
+                return Choice(declined, kernel, backend, implementation)
             objection = RETIRED
-        elif kernel and (objection is None or switches.force_kernels):
-            return Choice(declined, kernel, backend, implementation)
         declined[implementation.name] = objection or "there is no kernel"
     return Choice(declined)
 

@@ -9,6 +9,7 @@ import importlib
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import fields
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -33,13 +34,15 @@ caller = _Caller()
 
 _native: Any = importlib.import_module("xpufuse._plans")
 _AMBIENT = _native.Ambient(
-    [*torch_internals.UNWATCHED, (functools.partial(getattr, caller, "exposed"), None)],
-    [
-        torch.is_grad_enabled,
-        torch.is_inference_mode_enabled,
-        torch_internals.is_any_autocast_enabled,
-        functools.partial(vars, switches),
-    ],
+    _native.Facts(
+        torch_internals.UNWATCHED,
+        [(torch.is_grad_enabled, ()), *((getattr, (switches, f.name)) for f in fields(switches))],
+    ),
+    _native.Facts(
+        torch_internals.UNWATCHED_DISPATCH,
+        [(torch.is_inference_mode_enabled, ()), (torch_internals.is_any_autocast_enabled, ())],
+    ),
+    _native.Facts([((getattr, (caller, "exposed")), None)], []),
     (torch.dtype, Backend),
     record,
 )

@@ -68,15 +68,19 @@ class _Recorder(TorchFunctionMode):
             draft.is_repeatable = False
         elif func in _ALLOCATIONS and type(result) is Tensor and {*(kwargs or ())} <= _PLACEMENT:
             # In a form that needs no other tensor.
-            placement = {"dtype": result.dtype, "device": result.device}
-            layout = (*result.shape,), result.stride()
-            draft.add_allocation(torch.empty_strided, layout, placement, result)
+            layout = (*result.shape,), result.stride(), result.dtype
+            draft.add_allocation(self._allocator(result.device), layout, result)
         elif draft.is_repeatable:
             if args and result is args[0]:  # For another number it may be a new tensor.
                 self.numbers.fix((args, kwargs))
             add = draft.add_pure if func in _PURE else draft.add_call
             add(self.in_present_modes(func), args, kwargs, result)
         return result
+
+    def _allocator(self, device: torch.device) -> Callable[..., Tensor]:
+        read_index = torch_internals.device_index_reader(device.type)
+        is_current = read_index is None or self.guard(read_index) == device.index
+        return torch_internals.allocator(device, is_current)
 
     def in_present_modes(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """For a step under no_grad(), or with autocast turned off."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from types import CodeType
 from typing import Any
 
@@ -61,13 +61,16 @@ AUTOCAST_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key(
     "aten::rms_norm", "AutocastCUDA"
 )
 
-# What each gives unless something follows or transforms PyTorch's calls.
+# What each call gives unless something follows or transforms PyTorch's calls.
 UNWATCHED = (
-    (torch._C._len_torch_function_stack, 0),
-    (dispatch_mode_count, 0),
-    (are_func_transforms_active, False),
-    (_C._is_tracing, False),
-    (partial(getattr, forward_ad, "_current_level"), -1),
+    ((torch._C._len_torch_function_stack, ()), 0),
+    ((getattr, (forward_ad, "_current_level")), -1),
+)
+# The same, for those that show in the thread's dispatch keys.
+UNWATCHED_DISPATCH = (
+    ((dispatch_mode_count, ()), 0),
+    ((are_func_transforms_active, ()), False),
+    ((_C._is_tracing, ()), False),
 )
 # What a function mode is shown, though it touches no values.
 METADATA: set[object] = {
@@ -212,11 +215,35 @@ def raw_stream_reader(device_type: str) -> Callable[[int], int]:
     return read
 
 
+def device_index_reader(device_type: str) -> Callable[[], int] | None:
+    """For the current device of that kind, if there can be several."""
+    return getattr(_C, f"_{device_type}_getDevice", None)
+
+
+@cache
+def allocator(device: torch.device, is_current: bool) -> Callable[..., Tensor]:
+    """Of sizes, strides and a dtype. Inductor's skips the dispatcher, which is most of the cost."""
+    if is_current and (quick := getattr(_C._dynamo.guards, f"_empty_strided_{device.type}", None)):
+        return quick  # type: ignore[no-any-return]
+    return lambda sizes, strides, dtype: torch.empty_strided(
+        sizes, strides, dtype=dtype, device=device
+    )
+
+
 def abandon_pool(device: torch.device, pool: object) -> None:
     """Ends the allocations of a device graph's recording. Raises if they have ended already."""
     names = f"_{device.type}_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"
     getattr(_C, next(name for name in names if hasattr(_C, name)))(device.index, pool)
     getattr(_C, f"_{device.type}_releasePool")(device.index, pool)
+
+
+@cache
+def tf32_reader(is_conv: bool) -> Callable[[], object]:
+    """For cuDNN or cuBLAS. It gives "tf32" or True if that is allowed."""
+    # From torch 2.9 on, reading the older flags is an error once the newer ones have been set.
+    if precision := getattr(_C, "_get_fp32_precision_getter", None):
+        return partial(precision, "cuda", "conv" if is_conv else "matmul")
+    return torch._C._get_cudnn_allow_tf32 if is_conv else torch._C._get_cublas_allow_tf32
 
 
 def kernel_setting_readers() -> list[Callable[[], object]]:
@@ -230,11 +257,7 @@ def kernel_setting_readers() -> list[Callable[[], object]]:
         "onednn_allow_tf32",
     ]
     readers = [read for name in names if (read := getattr(_C, f"_get_{name}", None))]
-    # From torch 2.9 on, reading the older flags is an error once the newer ones have been set.
-    if precision := getattr(_C, "_get_fp32_precision_getter", None):
-        readers += [partial(precision, "cuda", each) for each in ("conv", "matmul")]
-    else:
-        readers += [_C._get_cudnn_allow_tf32, _C._get_cublas_allow_tf32]
+    readers += map(tf32_reader, (True, False))
     if hasattr(_C, "_get_sdp_priority_order"):
         readers.append(lambda: tuple(_C._get_sdp_priority_order()))
     return readers
@@ -271,14 +294,6 @@ def flash_sdpa(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale
     return torch._scaled_dot_product_flash_attention(
         query, key, value, 0.0, is_causal, scale=scale
     )[0]
-
-
-def cuda_stream(device_index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device_index)
-
-
-def xpu_queue(device_index: int) -> int:
-    return torch._C._xpu_getCurrentRawStream(device_index)
 
 
 @contextmanager

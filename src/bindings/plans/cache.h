@@ -3,20 +3,12 @@
 
 #include <unordered_map>
 
+#include "bindings/plans/ambient.h"
 #include "bindings/plans/draft.h"
 #include "bindings/plans/run.h"
 #include "bindings/plans/signature.h"
 
 namespace xpufuse::bindings {
-
-// What every plan depends on besides its arguments.
-struct Ambient {
-  // Unless each function gives the value beside it, a call runs its Python.
-  std::vector<std::pair<nb::object, nb::object>> required;
-  std::vector<nb::object> settings;  // What these give is a part of the signature.
-  std::vector<nb::object> constant_types;
-  nb::object record;  // Of the draft, the function, and its arguments and keywords.
-};
 
 // While it lasts, Dynamo compiles no frame. It ends by emptying PyTorch's stack of function modes,
 // as it was before. Python could not promise either, since Ctrl-C may interrupt any of its lines.
@@ -48,7 +40,7 @@ class Cache {
   // comes a second time.
   static constexpr int kMostUnused = 16;
 
-  Cache(nb::object function, const Ambient& ambient, bool keeps_tensors)
+  Cache(nb::object function, Ambient& ambient, bool keeps_tensors)
       : function_(std::move(function)), ambient_(ambient), keeps_tensors_(keeps_tensors) {}
 
   std::size_t plans = 0;
@@ -59,6 +51,10 @@ class Cache {
     Signature& signature = memory.buffers->signature;
     if (!describe(signature, arguments, keywords)) return call_python(arguments, keywords);
     const std::shared_ptr<const PreparedPlan> plan = find(signature);
+    if (!(plan && plan->is_stock) &&
+        (!ambient_.allows_kernels() || signature.has_negated_tensor())) {
+      return call_python(arguments, keywords);
+    }
     if (!plan) return prepare(signature, arguments, keywords);
     if (plan->steps.empty()) return call_python(arguments, keywords);
     ++runs;
@@ -68,6 +64,7 @@ class Cache {
   void clear() {
     const auto dropped = std::exchange(entries_, {});
     ++changes_;
+    latest_ = nullptr;
     plans = 0;
     unused_ = 0;
   }
@@ -125,22 +122,22 @@ class Cache {
   }
 
   bool describe(Signature& signature, nb::handle arguments, nb::handle keywords) const {
-    for (const auto& [read, value] : ambient_.required) {
-      const nb::object found = owned(PyObject_CallNoArgs(read.ptr()));
-      if (!found.is(value) && !found.equal(value)) return false;
-    }
-    for (const auto& read : ambient_.settings) {
-      if (!signature.add(owned(PyObject_CallNoArgs(read.ptr())))) return false;
-    }
+    const auto state = ambient_.read();
+    if (!state) return false;
+    signature.key.push_back(*state);
     return signature.add(arguments) && signature.add(keywords);
   }
 
   std::shared_ptr<const PreparedPlan> find(const Signature& signature) {
     // A guard may let another thread change the entries, so they are looked up for each.
     for (std::size_t index = 0;; ++index) {
-      const auto entry = entries_.find(signature.key);
-      if (entry == entries_.end() || index >= entry->second.size()) return nullptr;
-      Variant* const variant = &entry->second[index];
+      if (latest_ == nullptr || latest_->first != signature.key) {
+        const auto entry = entries_.find(signature.key);
+        if (entry == entries_.end()) return nullptr;
+        latest_ = &*entry;
+      }
+      if (index >= latest_->second.size()) return nullptr;
+      Variant* const variant = &latest_->second[index];
       const std::size_t changes = changes_;
       std::shared_ptr<const PreparedPlan> plan = variant->plan;
       if (!plan->holds_for(signature.inputs)) continue;
@@ -178,6 +175,7 @@ class Cache {
     // Freeing a plan can run Python, so that waits until the entries are in order.
     std::vector<Variant> dropped;
     ++changes_;
+    latest_ = nullptr;
     if (plans >= kMostPlans) drop_older_half(dropped);
     auto& variants = entries_[key];
     if (variants.size() >= kMostVariants) {
@@ -207,9 +205,10 @@ class Cache {
   }
 
   nb::object function_;
-  const Ambient& ambient_;
+  Ambient& ambient_;
   bool keeps_tensors_;
   std::unordered_map<Signature::Key, std::vector<Variant>, Hash> entries_;
+  decltype(entries_)::value_type* latest_ = nullptr;  // The entry that was found last.
   std::unique_ptr<Buffers> spare_;
   std::vector<std::size_t> seen_;
   std::size_t clock_ = 0;

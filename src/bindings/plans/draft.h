@@ -29,7 +29,9 @@ class Draft {
 
   void add_guard(nb::handle function, nb::handle arguments, nb::handle expected) {
     if (!is_repeatable) return;
-    plan_->guards.push_back({keep(function), value_of(arguments, false), keep(expected)});
+    Guard guard{keep(function), value_of(arguments, false), keep(expected)};
+    if (is_constant(guard.arguments)) guard.query.emplace(function, arguments);
+    plan_->guards.push_back(std::move(guard));
   }
 
   // Each of these follows the call itself, and is given its result.
@@ -58,10 +60,9 @@ class Draft {
     plan_->steps.push_back(std::move(step));
   }
 
-  // A pure call with constant arguments, among them `device`, which makes an empty tensor.
-  void add_allocation(nb::handle function, nb::handle arguments, nb::handle keywords,
-                      nb::handle result) {
-    add_call(Step::Kind::pure, function, arguments, keywords, result);
+  // A function of sizes, strides and a dtype, which makes an empty tensor on a device of its own.
+  void add_allocation(nb::handle function, nb::handle arguments, nb::handle result) {
+    add_call(Step::Kind::pure, function, arguments, nb::none(), result);
     Strided layout;
     if (!is_repeatable || !tensors_.read(result, layout) || layout.numel() == 0) return;
     std::int64_t extent = 1;

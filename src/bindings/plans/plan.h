@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "bindings/launch.h"
+#include "bindings/plans/query.h"
 
 namespace xpufuse::bindings {
 
@@ -54,6 +55,11 @@ struct Guard {
   nb::handle function;
   Value arguments;
   nb::handle expected;
+  std::optional<Query> query{};  // The same call, if its arguments are constants.
+
+  bool holds_for(const Slots& inputs) const {
+    return query ? query->gives(expected) : Query(function, arguments.in(inputs)).gives(expected);
+  }
 };
 
 struct Output {
@@ -102,6 +108,8 @@ struct PreparedPlan {
   std::vector<Guard> guards;
   std::vector<Step> steps;  // Empty if the call cannot be repeated, and runs its Python each time.
   std::size_t slots = 0;
+  // Whether it only calls PyTorch, as a refusal does, so that no kernel of ours reads its inputs.
+  bool is_stock = false;
 
   nb::handle keep(nb::handle object) {
     kept.append(object);
@@ -109,11 +117,7 @@ struct PreparedPlan {
   }
 
   bool holds_for(const Slots& inputs) const {
-    return std::ranges::all_of(guards, [&](const Guard& guard) {
-      const nb::object found =
-          owned(PyObject_Call(guard.function.ptr(), guard.arguments.in(inputs).ptr(), nullptr));
-      return found.is(guard.expected) || found.equal(guard.expected);
-    });
+    return std::ranges::all_of(guards, [&](const Guard& each) { return each.holds_for(inputs); });
   }
 };
 

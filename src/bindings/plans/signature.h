@@ -42,8 +42,7 @@ class Signature {
     if (tensors_.has_plain_type(value)) return add_tensor(value);
     if (depth > kMostNesting) return false;
     key.push_back(address_of(value.type()));
-    if (PyTuple_Check(object)) {
-      if (!PyTuple_CheckExact(object)) constants.push_back(value.type());
+    if (PyTuple_CheckExact(object)) {
       return add_items(value, PyTuple_Size(object), PyTuple_GetItem, depth);
     }
     if (PyUnicode_CheckExact(object)) {
@@ -66,7 +65,19 @@ class Signature {
     if (PyList_CheckExact(object))
       return add_items(value, PyList_Size(object), PyList_GetItem, depth);
     if (PyDict_CheckExact(object)) return add_dict(value, depth);
+    if (PyTuple_Check(object)) {
+      constants.push_back(value.type());
+      return add_items(value, PyTuple_Size(object), PyTuple_GetItem, depth);
+    }
     return add_object(value, depth);
+  }
+
+  // This is the slowest fact to read, and PyTorch's own calls do without it. So it is not in the
+  // key.
+  bool has_negated_tensor() const {
+    return std::ranges::any_of(inputs, [&](const nb::object& input) {
+      return tensors_.has_plain_type(input) && tensors_.is_neg(input);
+    });
   }
 
   static std::size_t hash(const Key& key) {
@@ -118,8 +129,7 @@ class Signature {
     Strided tensor;
     if (!tensors_.read(value, tensor)) return false;
     // A tensor of implied zeros has no memory. Nor has a freed one, which backward may not read.
-    const bool is_implied = tensor.data == nullptr && value.attr("_is_zerotensor")().is(Py_True);
-    if (is_implied || tensors_.is_neg(value)) return false;
+    if (tensor.data == nullptr && value.attr("_is_zerotensor")().is(Py_True)) return false;
     std::int64_t facts = 1;  // So that it is never taken for an address.
     for (const std::int64_t fact :
          {static_cast<int>(tensor.element), static_cast<int>(tensor.device.type),
@@ -129,8 +139,10 @@ class Signature {
       facts = facts << 12 | fact;
     }
     key.push_back(facts);
-    key.insert(key.end(), tensor.shape.begin(), tensor.shape.begin() + tensor.rank);
-    key.insert(key.end(), tensor.strides.begin(), tensor.strides.begin() + tensor.rank);
+    for (int dim = 0; dim < tensor.rank; ++dim) {
+      key.push_back(tensor.shape[dim]);
+      key.push_back(tensor.strides[dim]);
+    }
     return true;
   }
 
@@ -148,7 +160,9 @@ class Signature {
   }
 
   bool add_dict(nb::handle dict, int depth) {
-    key.push_back(PyDict_Size(dict.ptr()));
+    const Py_ssize_t count = PyDict_Size(dict.ptr());
+    key.push_back(count);
+    if (count == 0) return true;
     PyObject* name = nullptr;
     PyObject* item = nullptr;
     for (Py_ssize_t at = 0; PyDict_Next(dict.ptr(), &at, &name, &item) != 0;) {

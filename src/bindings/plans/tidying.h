@@ -86,9 +86,8 @@ class Scratch {
     const int slot = step.outputs[0].slot;
     const std::ptrdiff_t bytes = origins_[slot].bytes;
     if (bytes <= 0 || bytes > kMostBytes || last_use_[slot] == kIsAnObject) return false;
-    const nb::object device = step.keywords.object["device"];
-    if (device_.is_valid() && !device.equal(device_)) return false;
-    device_ = device;
+    if (allocate_.is_valid() && !step.function.is(allocate_)) return false;
+    allocate_ = step.function;
 
     std::erase_if(parts_, [&](const auto& part) { return part.second.last_use < index; });
     std::ptrdiff_t start = 0;
@@ -103,14 +102,11 @@ class Scratch {
   }
 
   Step allocation_into(int slot) {
-    const auto torch = nb::module_::import_("torch");
-    const nb::dict keywords;
-    keywords["dtype"] = torch.attr("uint8");
-    keywords["device"] = device_;
+    const nb::tuple arguments = nb::make_tuple(nb::make_tuple(size_), nb::make_tuple(1),
+                                               nb::module_::import_("torch").attr("uint8"));
     return {.kind = Step::Kind::pure,
-            .function = plan_.keep(nb::getattr(torch, "empty")),
-            .arguments = {.object = plan_.keep(nb::make_tuple(size_))},
-            .keywords = {.object = plan_.keep(keywords)},
+            .function = allocate_,
+            .arguments = {.object = plan_.keep(arguments)},
             .outputs = {{.slot = slot}}};
   }
 
@@ -120,7 +116,7 @@ class Scratch {
   std::vector<std::ptrdiff_t> offsets_;
   std::map<std::ptrdiff_t, Part> parts_;  // Those in use, by their offsets.
   std::ptrdiff_t size_ = 0;
-  nb::object device_;
+  nb::handle allocate_;  // Each device has its own.
 };
 
 inline void release_after_last_use(PreparedPlan& plan) {
@@ -150,6 +146,9 @@ inline void tidy(PreparedPlan& plan, const std::vector<Origin>& origins) {
   release_after_last_use(plan);
   link_nested_steps(plan);
   plan.steps.shrink_to_fit();
+  plan.is_stock = std::ranges::none_of(plan.steps, [](const Step& step) {
+    return step.launch || (step.kind == Step::Kind::opaque && !step.condition.is_valid());
+  });
 }
 
 }  // namespace xpufuse::bindings

@@ -40,8 +40,22 @@ LOADERS: dict[str, Callable[[], Backend]] = {
     "cuda": CudaBackend,
 }
 
-# By device type: the back end, or why there is none.
-loaded: dict[str, Backend | str] = {}
+
+class _Loaded(dict[str, Backend | str]):
+    """By device type: the back end, or why there is none."""
+
+    def __missing__(self, device_type: str) -> Backend | str:
+        if device_type not in LOADERS:
+            return self.setdefault(device_type, f"there is no back end for {device_type} devices")
+        with _lock, unrecorded():
+            try:
+                return self.get(device_type) or self.setdefault(device_type, LOADERS[device_type]())
+            except ImportError as error:
+                reason = f"the native library for {device_type} is unavailable ({error})"
+                return self.setdefault(device_type, reason)
+
+
+loaded = _Loaded()
 _warned: set[str] = set()
 _lock = threading.Lock()
 
@@ -54,7 +68,7 @@ class BackendInfo(NamedTuple):
 
 def backend_info(device_type: str = "cpu") -> BackendInfo:
     """Says what serves a device type, or why nothing does."""
-    backend = _load(device_type)
+    backend = loaded[device_type]
     if isinstance(backend, str):
         return BackendInfo(device_type, False, backend)
     return BackendInfo(backend.name, True, backend.detail)
@@ -62,7 +76,7 @@ def backend_info(device_type: str = "cpu") -> BackendInfo:
 
 def backend_for(device_type: str) -> Backend | str:
     """The back end, or the reason why there is none, of which the first caller is warned."""
-    backend = setting(_load, device_type)
+    backend = setting(loaded.__getitem__, device_type)
     if isinstance(backend, str) and device_type not in _warned and device_type != "meta":
         _warned.add(device_type)
         warnings.warn(f"xpufuse: {backend}; falling back to PyTorch", FallbackWarning, stacklevel=2)
@@ -79,25 +93,8 @@ def empty_cache() -> None:
 
 def measure_fma_peak() -> float:
     """The CPU's fp32 FLOP/s on torch's thread count, timed over 0.3 s of multiply-adds."""
-    backend = _load("cpu")
+    backend = loaded["cpu"]
     if isinstance(backend, str):
         raise RuntimeError(backend)
     cpu = backend if isinstance(backend, CpuBackend) else CpuBackend()
     return cpu.measure_fma_peak()
-
-
-def _load(device_type: str) -> Backend | str:
-    if device_type not in loaded:
-        with _lock, unrecorded():
-            if device_type not in loaded:
-                loaded[device_type] = _try_loading(device_type)
-    return loaded[device_type]
-
-
-def _try_loading(device_type: str) -> Backend | str:
-    if device_type not in LOADERS:
-        return f"there is no back end for {device_type} devices"
-    try:
-        return LOADERS[device_type]()
-    except ImportError as error:
-        return f"the native library for {device_type} is unavailable ({error})"

@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -30,9 +29,6 @@ class CudaBackend(GpuBackend):
                 raise ImportError(str(error)) from error
         self.detail = torch.cuda.get_device_name()
 
-    def current_queue(self, device_index: int) -> int:
-        return torch_internals.cuda_stream(device_index)
-
     def make_stream(self, device_index: int, queue: int, allocate: object) -> object:
         return self.kernels.Allocator(allocate, device_index, queue).make_stream()
 
@@ -47,14 +43,8 @@ class CudaBackend(GpuBackend):
             return plan
         if not switches.split_fp32:
             return None, SPLIT_OFF
-        return kernel, objection or (TF32_FASTER if setting(_allows_tf32, operator) else None)
+        return kernel, objection or (TF32_FASTER if _allows_tf32(operator) else None)
 
 
 def _allows_tf32(operator: str) -> bool:
-    cudnn: Any = torch.backends.cudnn
-    cublas: Any = torch.backends.cuda.matmul
-    is_conv = operator.startswith("conv")
-    # From torch 2.9 on, reading the older flag is an error once the newer one has been set.
-    if hasattr(cudnn, "conv"):
-        return bool((cudnn.conv if is_conv else cublas).fp32_precision == "tf32")
-    return bool((cudnn if is_conv else cublas).allow_tf32)
+    return setting(torch_internals.tf32_reader(operator.startswith("conv"))) in ("tf32", True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xpufuse.runtime import torch_internals
 from xpufuse.runtime.backends.base import Backend
 from xpufuse.runtime.recorder import setting
 
@@ -16,17 +17,16 @@ class GpuBackend(Backend):
         super().__init__(kernels)
         self._streams: dict[tuple[int, int], object] = {}
 
-    @abstractmethod
-    def current_queue(self, device_index: int) -> int:
+    def current_queue(self, device: torch.device) -> int:
         """The address of PyTorch's current stream or queue on that device."""
+        return setting(torch_internals.raw_stream_reader(device.type), device.index)
 
     @abstractmethod
     def make_stream(self, device_index: int, queue: int, allocate: object) -> object:
         """A native stream. `allocate(bytes)` gives it a tensor as workspace."""
 
     def stream(self, tensor: Tensor) -> object:
-        index = tensor.get_device()
-        key = index, setting(self.current_queue, index)
+        key = tensor.get_device(), self.current_queue(tensor.device)
         stream = self._streams.get(key)
         if stream is None:
             workspace = functools.partial(torch.empty, dtype=torch.uint8, device=tensor.device)

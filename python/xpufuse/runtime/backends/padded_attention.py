@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xpufuse.runtime import torch_internals
+from xpufuse.runtime.backends.device_graphs import is_capturing
 from xpufuse.runtime.recorder import each_time
 
 TILE = 64
@@ -46,7 +47,7 @@ def attend_padded(call: Call) -> Tensor:
     if queries % tile == keys % tile == 0 or (call.is_causal and queries > keys):
         return attend(call)
     # A device graph cannot set the generator back, and it makes up for a plan of its own.
-    if torch.cuda.is_current_stream_capturing():
+    if is_capturing():
         return attend(call)
     if not call.dropout:
         return _padded(call, tile)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpufuse.runtime import torch_internals
 from xpufuse.runtime.backends.gpu import GpuBackend
 from xpufuse.runtime.recorder import setting
 
@@ -56,9 +55,6 @@ class SyclBackend(GpuBackend):
         self._switches = _onednn_switches()
         self._seen_devices: set[int] = set()
 
-    def current_queue(self, device_index: int) -> int:
-        return torch_internals.xpu_queue(device_index)
-
     def make_stream(self, device_index: int, queue: int, allocate: object) -> object:
         if device_index not in self._seen_devices:
             self._seen_devices.add(device_index)
@@ -98,9 +94,9 @@ class SyclOnCpuBackend(SyclBackend):
         self._process = os.getpid()
         self.detail = f"{self.detail}, on {self.kernels.device_of(self._queue)[0]}"
 
-    def current_queue(self, device_index: int) -> int:
+    def current_queue(self, device: torch.device) -> int:
         # The runtime's threads are gone there, so a call would hang.
-        if os.getpid() != self._process:
+        if setting(os.getpid) != self._process:
             raise RuntimeError("SYCL cannot run in a forked process; use the 'spawn' start method")
         return self._queue
 
