@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -25,14 +25,11 @@ if os.environ.get("XPUFUSE_VERBOSE", "0") not in ("", "0"):
     listeners["verbose"] = lambda call: print(f"xpufuse: {call}", file=sys.stderr)
 
 
-def announce(call: Call) -> None:
+def announce(
+    operator: str, backend: str, kernel: str, declined: Iterable[tuple[str, str]] = ()
+) -> None:
     for listener in list(listeners.values()):
-        listener(call)
-
-
-def announce_new(operator: str, backend: str, kernel: str, declined: dict[str, str]) -> None:
-    """With a copy of the reasons, which a plan announces many times."""
-    announce(Call(operator, backend, kernel, dict(declined)))
+        listener(Call(operator, backend, kernel, dict(declined)))
 
 
 @contextmanager

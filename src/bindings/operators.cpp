@@ -2,6 +2,7 @@
 
 #include "bindings/binder.h"
 #include "bindings/optimizers.h"
+#include "common/backend.h"
 
 namespace xpufuse::bindings {
 
@@ -54,6 +55,9 @@ void bind_operators(nb::module_& module) {
   nb::set_leak_warnings(false);
   [[maybe_unused]] const nb::class_<Stream> stream(module, "Stream");
   module.attr("FLOAT16_GAIN") = kFloat16Gain;
+  module.def("has_kernel", [](const Stream& on, std::string_view name) {
+    return on.backend->find(name) != nullptr;
+  });
   bind_optimizers(module);
 
   XPUFUSE_BIND(module, plan_epilogue, dtype, elements);

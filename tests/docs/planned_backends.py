@@ -47,13 +47,13 @@ class Planned(Backend):
     def stream(self, tensor):
         return self._stream
 
+    def why_not(self, tensor, *kernels):
+        """Only the sources with plans were compiled."""
+
     def plan(self, *problem, **named):
         # The bindings cannot read a meta tensor.
         problem, named = tree_map_only(torch.Tensor, _on_cpu, (problem, named))
         return super().plan(*problem, **named)
-
-    def empty_cache(self):
-        pass
 
 
 def _on_cpu(tensor):

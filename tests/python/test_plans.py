@@ -384,7 +384,7 @@ def test_a_result_whose_strides_change_is_laid_out_as_the_plan_expects():
 
 
 def test_what_a_graph_exposes_is_a_part_of_the_signature():
-    labels, function = torch.tensor([1, 2, 3]), exposing(X.cross_entropy, ())
+    labels, function = torch.tensor([1, 2, 3]), exposing(X.cross_entropy, frozenset())
     for _ in range(2):
         for is_exposed in (False, True):
             logits = torch.randn(3, 9, requires_grad=True) * 1

@@ -22,7 +22,7 @@ from xpufuse.runtime.torch_internals import (
 )
 
 _BEFORE_A_LOSS = (*CASTS, *RESHAPES, "__getitem__")
-_cross_entropy = exposing(functional.cross_entropy, ())
+_cross_entropy = exposing(functional.cross_entropy, frozenset())
 
 
 class Loan:

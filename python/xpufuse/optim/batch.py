@@ -52,7 +52,7 @@ class Batch:
         if not native.parameters:
             return
         if recording.listeners:
-            recording.announce(recording.Call(name, backend.name, kernel, {}))
+            recording.announce(name, backend.name, kernel)
         options, stream = self.rule.options(), backend.stream(self._like)
         with torch_internals.profiler_scope(f"xpufuse::{name}_step"):
             if native.device_counters:

@@ -13,7 +13,7 @@ from xpufuse.optim.rule import Factors, Rule
 from xpufuse.runtime import backends, deferred_checks
 from xpufuse.runtime.backends import Backend, backend_for
 from xpufuse.runtime.eligibility import MOST_DIMENSIONS, device_type, is_observed, why_not_plain
-from xpufuse.runtime.finite import RETIRED, is_finite, is_kernel_at_fault, retire
+from xpufuse.runtime.finite import RETIRED, checked
 from xpufuse.switches import switches
 
 
@@ -25,6 +25,8 @@ def step_group(rule: Rule, parameters: Sequence[Tensor]) -> None:
     while not objection and parameters and (device := parameters[0].device) not in batches:
         backend = backends.loaded.get(device_type(parameters[0]), "")
         if isinstance(backend, str) or backend.retired or switches.check_finite:
+            break
+        if backend.why_not(parameters[0], f"{rule.name}_step"):
             break
         batches[device] = Batch(rule, backend, parameters[0])
         parameters = batches[device].add_ready(parameters)
@@ -69,7 +71,7 @@ def _share_out(
         else:
             batches[parameter.device] = batch
     for reason, own in declined.items():
-        recording.announce(recording.Call(rule.name, "torch", "reference", {"fused": reason}))
+        recording.announce(rule.name, "torch", "reference", [("fused", reason)])
         rule.reference(own, rule.optimizer.state)
 
 
@@ -78,15 +80,16 @@ def _launch_checked(batch: Batch, parameter: Tensor) -> None:
     rule, twin = batch.rule, parameter.detach().clone()
     state = rule.optimizer.state.get(parameter, {})
     twin.grad, twins_state = parameter.grad, copy.deepcopy(state)
+
+    def reference() -> list[Tensor]:
+        rule.reference([twin], {twin: twins_state})
+        return [twin, *(twins_state[name] for name in rule.state_names())]
+
     batch.launch()
     ours = [parameter, *(state[name] for name in rule.state_names())]
-    if not all(map(is_finite, ours)):
-        rule.reference([twin], {twin: twins_state})
-        theirs = [twin, *(twins_state[name] for name in rule.state_names())]
-        if is_kernel_at_fault(ours, theirs):
-            retire(batch.backend, rule.name, "fused")
-            for tensor, value in zip(ours, theirs, strict=True):
-                tensor.copy_(value)
+    if (right := checked(batch.backend, rule.name, "fused", ours, reference)) is not ours:
+        for tensor, value in zip(ours, right, strict=True):
+            tensor.copy_(value)
 
 
 def _why_not_group(rule: Rule) -> str | None:
@@ -117,5 +120,8 @@ def _backend_of(rule: Rule, parameter: Tensor, grad: Tensor) -> Backend | str:
     ):
         return "the parameter is neither contiguous nor channels-last"
     backend = backend_for(device_type(parameter))
-    is_retired = isinstance(backend, Backend) and backend.is_retired(rule.name, "fused")
-    return RETIRED if is_retired else backend
+    if isinstance(backend, str):
+        return backend
+    if backend.is_retired(rule.name, "fused"):
+        return RETIRED
+    return backend.why_not(parameter, f"{rule.name}_step") or backend

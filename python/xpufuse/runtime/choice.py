@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from xpufuse import recording
 from xpufuse.runtime import torch_internals
 from xpufuse.runtime.backends import Backend, backend_for
-from xpufuse.runtime.finite import RETIRED, is_finite, is_kernel_at_fault, retire
+from xpufuse.runtime.finite import RETIRED, checked
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.operator import A, Implementation, Operator
 from xpufuse.runtime.recorder import deciding, each_time, each_time_if, setting
@@ -19,14 +19,14 @@ from xpufuse.switches import switches
 class Choice(NamedTuple):
     """Without a back end and an implementation, the reference."""
 
-    declined: dict[str, str]
+    declined: tuple[tuple[str, str], ...]  # Each implementation before it, and its objection.
     kernel: str = "reference"
     backend: Backend | None = None
     implementation: Implementation[Any] | None = None
 
     def announce(self, operator: str) -> None:
         backend = self.backend.name if self.backend else "torch"
-        call = partial(recording.announce_new, operator, backend, self.kernel, self.declined)
+        call = partial(recording.announce, operator, backend, self.kernel, self.declined)
         each_time_if(recording.listeners, call)
 
 
@@ -36,19 +36,21 @@ def choose(operator: Operator[A], args: A) -> Choice:
     backend = backend_for(args[0].device.type)
     if isinstance(backend, str):
         return decline_all(operator, backend)
-    declined: dict[str, str] = {}
+    if lack := backend.why_not(args[0], *operator.unplanned_kernels):
+        return decline_all(operator, lack)
+    declined: tuple[tuple[str, str], ...] = ()
     for implementation in operator.implementations:
         kernel, objection = backend.review(operator.name, implementation.plan(backend, args))
         if kernel and (objection is None or switches.force_kernels):
             if not backend.is_retired(operator.name, kernel):
                 return Choice(declined, kernel, backend, implementation)
             objection = RETIRED
-        declined[implementation.name] = objection or "there is no kernel"
+        declined += ((implementation.name, objection or "there is no kernel"),)
     return Choice(declined)
 
 
 def decline_all(operator: Operator[A], reason: str) -> Choice:
-    return Choice({each.name: reason for each in operator.implementations})
+    return Choice(tuple((each.name, reason) for each in operator.implementations))
 
 
 def announce_declined(operator: Operator[A], reason: str) -> None:
@@ -77,17 +79,17 @@ def _close_scope(scope: Any) -> None:
 
 
 def run_forward(operator: Operator[A], choice: Choice, args: A, training: bool) -> Tensors:
+    def reference() -> Tensors:
+        # PyTorch refuses in-place writes to a view that an autograd.Function made.
+        results = operator.reference_forward(args, training)
+        return tuple(None if each is None else torch_internals.unviewed(each) for each in results)
+
     choice.announce(operator.name)
     _, kernel, backend, implementation = choice
     if backend is None or implementation is None:
-        return _without_views(operator.reference_forward(args, training))
+        return reference()
     ours = implementation.forward(backend, args, training)
-    if switches.check_finite and not is_finite(ours[0]):
-        theirs = operator.reference_forward(args, training)
-        if is_finite(theirs[0]):
-            retire(backend, operator.name, kernel)
-            return _without_views(theirs)
-    return ours
+    return checked(backend, operator.name, kernel, ours, reference, count=1)
 
 
 def run_backward(
@@ -96,18 +98,9 @@ def run_backward(
     if choice.backend and choice.backend.is_retired(operator.name, choice.kernel):
         choice = choose(operator, args)
     choice.announce(f"{operator.name}_backward")
-    _, kernel, backend, implementation = choice
-    if backend is None or implementation is None:
-        return operator.reference_backward(args, saved, grads, needs)
-    ours = implementation.backward(backend, args, saved, grads, needs)
-    if switches.check_finite and not all(map(is_finite, ours)):
-        theirs = operator.reference_backward(args, saved, grads, needs)
-        if is_kernel_at_fault(ours, theirs):
-            retire(backend, operator.name, kernel)
-            return theirs
-    return ours
-
-
-def _without_views(results: Tensors) -> Tensors:
-    """PyTorch refuses in-place writes to a view that an autograd.Function made."""
-    return tuple(None if each is None else torch_internals.unviewed(each) for each in results)
+    declined, kernel, backend, _ = choice
+    reference = partial(operator.reference_backward, args, saved, grads, needs)
+    if backend is None:
+        return reference()
+    ours = operator.implementations[len(declined)].backward(backend, args, saved, grads, needs)
+    return checked(backend, operator.name, kernel, ours, reference)

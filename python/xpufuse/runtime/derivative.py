@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from xpufuse.runtime import torch_internals
-from xpufuse.runtime.backends import Backend
 from xpufuse.runtime.choice import Choice, decline_all, run_backward, run_forward
 from xpufuse.runtime.eligibility import is_observed, why_not_plain, why_transformed
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors, added, spread
@@ -16,24 +15,6 @@ from xpufuse.runtime.operator import Operator
 from xpufuse.runtime.plans import prepared
 from xpufuse.runtime.recorder import deciding, each_time, nesting, setting
 from xpufuse.runtime.saving import with_stand_ins
-
-
-class _Chosen(NamedTuple):
-    """A Choice as a value, by which backward finds its plans."""
-
-    declined: tuple[tuple[str, str], ...]
-    kernel: str
-    backend: Backend | None
-    implementation: str
-
-    @staticmethod
-    def of(choice: Choice) -> "_Chosen":
-        declined, kernel, backend, implementation = choice
-        return _Chosen((*declined.items(),), kernel, backend, getattr(implementation, "name", ""))
-
-    def among(self, operator: Operator[Any]) -> Choice:
-        named = {each.name: each for each in operator.implementations}
-        return Choice(dict(self.declined), self.kernel, self.backend, named[self.implementation])
 
 
 class Derivative:
@@ -58,7 +39,8 @@ class Derivative:
         training = any(needs[: len(needs) - operator.adds_residual])
         results = run_forward(operator, choice, args, training)
         saved = self.to_save(args, results) if training else ()
-        self.remember(ctx, _Chosen.of(choice), args, results, saved)
+        # Backward finds its plans by the rest of the choice, which is plain data.
+        self.remember(ctx, choice._replace(implementation=None), args, results, saved)
         return results[: self.differentiable]
 
     def to_save(self, args: Any, results: Tensors) -> Tensors:
@@ -68,7 +50,7 @@ class Derivative:
     def remember(
         self,
         ctx: Any,
-        chosen: _Chosen | None,
+        chosen: Choice | None,
         args: Any,
         results: Tensors,
         saved: Tensors,
@@ -76,7 +58,7 @@ class Derivative:
     ) -> None:
         """With nothing chosen, the registered backward operator chooses when it runs."""
         constant = [results[at] for at in self.operator.constant_outputs(ctx.needs_input_grad)]
-        unused = (*unused, *[each for each in constant if each is not None])
+        unused = *unused, *(each for each in constant if each is not None)
         # Like PyTorch's sum, a call that keeps nothing can run backward without retain_graph.
         nothing = saved if all(each is None for each in saved) else None
         _remember(ctx, chosen, self.operator.options(args), saved, nothing, unused)
@@ -88,10 +70,8 @@ class Derivative:
         return *gradients(ctx.chosen, ctx.options, needs, saved, arrived), None
 
     def registered_backward(self, ctx: Any, arrived: Tensors, objection: str | None) -> Gradients:
-        needs, arrived = (
-            ctx.needs_input_grad[: self.operator.tensors],
-            arrived[: self.differentiable],
-        )
+        needs = ctx.needs_input_grad[: self.operator.tensors]
+        arrived = arrived[: self.differentiable]
         saved = self._saved(ctx, needs, arrived)
         return self._gradients(None, ctx.options, needs, saved, arrived, objection)
 
@@ -117,7 +97,7 @@ class Derivative:
 
     def _gradients(
         self,
-        chosen: _Chosen | None,
+        chosen: Choice | None,
         options: tuple[Any, ...],
         wanted: Needs,
         tensors: Tensors,
@@ -142,7 +122,7 @@ class Derivative:
 
     def _of_inputs(
         self,
-        chosen: _Chosen | None,
+        chosen: Choice | None,
         args: Any,
         saved: Tensors,
         grads: Tensors,
@@ -155,8 +135,7 @@ class Derivative:
         objection = objection or why_transformed()
         if not objection and (chosen is None or is_observed() or any(map(_is_implied, given))):
             if hasattr(operator, "backward_op"):
-                inputs = *args[: operator.inputs], *operator.options(args)
-                return spread(operator.backward_op(*grads, *saved, *inputs, needs), needs)
+                return spread(operator.backward_op(*grads, *saved, *args, needs), needs)
             objection = "the backward pass is being traced" if is_observed() else _NOT_PLAIN
         if why_not_plain(given) or not all(map(torch_internals.has_storage, given)):
             objection = objection or _NOT_PLAIN
@@ -164,7 +143,7 @@ class Derivative:
         if chosen and not objection:
             is_last = not setting(torch_internals.retains_graph)
             args = operator.for_last_backward(args) if is_last else args
-            return run_backward(operator, chosen.among(operator), args, saved, grads, needs)
+            return run_backward(operator, chosen, args, saved, grads, needs)
         decline_all(operator, objection or "").announce(f"{operator.name}_backward")
         with torch.autocast(given[0].device.type, enabled=False):
             return operator.differentiate(args, saved, grads, needs)

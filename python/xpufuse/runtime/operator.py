@@ -50,6 +50,8 @@ class Operator(ABC, Generic[A]):
     # Names a second implementation: the same methods, with `by_vendor` set.
     vendor_name: str | None = None
     by_vendor = False
+    # The kernels that it launches, though no plan asks about them.
+    unplanned_kernels: tuple[str, ...] = ()
 
     # From `arguments`: the number of tensors, and of those but a residual that is added last.
     tensors: int

@@ -37,7 +37,7 @@ _TYPES: dict[object, str] = {
 
 
 def without_stand_ins(results: Iterable[Tensor]) -> Tensors:
-    return tuple([None if each.dtype == _ABSENT else each for each in results])
+    return tuple(None if each.dtype == _ABSENT else each for each in results)
 
 
 def register_forward(operator: Operator[Any], derivative: Derivative) -> Any:
@@ -50,8 +50,7 @@ def register_forward(operator: Operator[Any], derivative: Derivative) -> Any:
     @prepared
     def run(*values: Any) -> Any:
         args = operator.arguments(*values[:-1])
-        choice = choose(operator, args)
-        return as_results(args[0], run_forward(operator, choice, args, values[-1]))
+        return as_results(args[0], run_forward(operator, choose(operator, args), args, values[-1]))
 
     def real(*values: Any, revision: str = "") -> Any:
         # The arguments were cast before the call, and the fake rule promises their dtype.
@@ -87,29 +86,24 @@ def register_forward(operator: Operator[Any], derivative: Derivative) -> Any:
 
 
 def register_backward(operator: Operator[Any]) -> Any:
-    """(*grads, *saved, *arguments but the residual, needs) -> the gradients that are needed."""
+    """(*grads, *saved, *arguments, needs) -> the gradients that are needed."""
     first = operator.outputs + operator.saved
-    last = first + operator.inputs
-
-    def arguments(values: Sequence[Any]) -> Any:
-        no_residual = [None] * operator.adds_residual
-        return operator.arguments(*values[first:last], *no_residual, *values[last:-1])
 
     @prepared
     def real(*values: Any, revision: str = "") -> list[Tensor]:
-        args = arguments(values)
+        args = operator.arguments(*values[first:-1])
         grads, saved = values[: operator.outputs], values[operator.outputs : first]
         choice = choose(operator, args)
         return _distinct(run_backward(operator, choice, args, saved, grads, values[-1]))
 
     def fake(*values: Any, revision: str = "") -> list[Tensor]:
-        return _distinct(operator.empty_gradients(None, arguments(values), values[-1]))
+        args = operator.arguments(*values[first:-1])
+        return _distinct(operator.empty_gradients(None, args, values[-1]))
 
     parameters = (
-        *_numbered("Tensor grad" if operator.outputs == 1 else "Tensor? grad", operator.outputs),
-        *_numbered("Tensor? saved", operator.saved),
-        *_parameters(operator)[: operator.inputs],
-        *_parameters(operator)[operator.tensors :],
+        *(f"Tensor? grad{at}" for at in range(operator.outputs)),
+        *(f"Tensor? saved{at}" for at in range(operator.saved)),
+        *_parameters(operator),
         "bool[] needs",
     )
     op = _define(f"{operator.name}_backward", parameters, "Tensor[]", real, fake)
@@ -118,10 +112,6 @@ def register_backward(operator: Operator[Any]) -> Any:
 
 def _parameters(operator: Operator[Any]) -> list[str]:
     return [f"{_TYPES[kind]} {name}" for name, kind in operator.arguments.__annotations__.items()]
-
-
-def _numbered(parameter: str, count: int) -> list[str]:
-    return [parameter] if count == 1 else [f"{parameter}{index}" for index in range(count)]
 
 
 def _distinct(grads: Gradients) -> list[Tensor]:

@@ -22,17 +22,12 @@ from xpufuse.runtime.layout import empty_like, prefers_channels_last
 from xpufuse.runtime.plans import caller, prepared
 
 
-def exposing(operator: Callable[..., Any], outputs: Collection[int]) -> Callable[..., Any]:
-    """The operator, which now takes its exposed inputs first.
+@functools.lru_cache(256)
+def exposing(operator: Callable[..., Any], outputs: frozenset[int]) -> Callable[..., Any]:
+    """The operator, which now takes its exposed inputs first. Graphs share it, and so its plans.
 
     Nothing will overwrite its other inputs and outputs before backward.
     """
-    return _exposing(operator, frozenset(outputs))
-
-
-@functools.lru_cache(256)
-def _exposing(operator: Callable[..., Any], outputs: frozenset[int]) -> Callable[..., Any]:
-    """Graphs share the function, and so its plans."""
 
     def call(inputs: Sequence[Tensor], /, *args: Any, **kwargs: Any) -> Any:
         caller.exposed = inputs, outputs
@@ -52,12 +47,9 @@ def is_exposed_output(position: int) -> bool:
 
 def _is_exposed(tensor: Tensor) -> bool:
     exposed = caller.exposed
-    if exposed is None:
-        return True
-    for each in exposed[0]:  # noqa: SIM110 (a generator takes twice as long)
-        if each is tensor or torch_internals.is_alias_of(tensor, each):
-            return True
-    return False
+    return exposed is None or any(
+        each is tensor or torch_internals.is_alias_of(tensor, each) for each in exposed[0]
+    )
 
 
 def with_copies(
@@ -75,10 +67,8 @@ def with_copies(
 def with_copied_outputs(results: Tensors, borrowed: Collection[int]) -> Tensors:
     """Backward has each exposed output at those positions, so the caller gets a copy."""
     return tuple(
-        [
-            each.clone() if each is not None and at in borrowed and is_exposed_output(at) else each
-            for at, each in enumerate(results)
-        ]
+        each.clone() if each is not None and at in borrowed and is_exposed_output(at) else each
+        for at, each in enumerate(results)
     )
 
 
@@ -86,7 +76,7 @@ def _copy_of(backend: Backend | None, tensor: Tensor) -> Tensor:
     """Dense, as a kernel would need it anyway, unless it is a constant that was expanded."""
     strides = tensor.stride()
     if 0 in strides and not tensor.requires_grad:
-        distinct = tensor[tuple([slice(None if stride else 1) for stride in strides])]
+        distinct = tensor[tuple(slice(None if stride else 1) for stride in strides)]
         return distinct.clone().expand_as(tensor)
     if len(strides) < 2 or tensor.dtype not in KERNEL_DTYPES:
         return tensor.clone()

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from operator import attrgetter
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, _ops, nn
@@ -27,11 +28,16 @@ dispatch_mode_count = torch._C._len_torch_dispatch_stack
 disabled_torch_function = _C._disabled_torch_function_impl
 has_storage = torch._C._has_storage
 is_alias_of = _C._is_alias_of
+is_view = Tensor._is_view
+# Whether it is one of the zeros without memory that forward-mode differentiation makes.
+is_zero_tensor = Tensor._is_zerotensor
 multiply_each = torch._foreach_mul
 is_function_mode_enabled = torch._C._is_torch_function_mode_enabled
 no_autocast = torch._C._DisableAutocast
 no_torch_function = torch._C.DisableTorchFunction
 profiler_scope = torch._C._profiler._RecordFunctionFast
+# Of an address, a device and a size. It does not own the memory.
+storage_at = _C._construct_storage_from_data_pointer
 # Of the backward pass that is running.
 backward_number = torch._C._current_graph_task_id
 running_node = torch._C._current_autograd_node
@@ -43,7 +49,7 @@ OperatorBase = _ops.OperatorBase
 OpOverload = _ops.OpOverload
 OpOverloadPacket = _ops.OpOverloadPacket
 FakeTensorMode = fake_tensor.FakeTensorMode
-TensorBase, no_torch_functions = torch._C.TensorBase, torch._C.DisableTorchFunction
+TensorBase = torch._C.TensorBase
 fake_mode = partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 has_kernel = torch._C._dispatch_has_kernel
@@ -51,6 +57,12 @@ no_subclass_functions = torch._C.DisableTorchFunctionSubclass
 storage_identity = _C._storage_address
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 wrapper_subclass = Tensor._make_wrapper_subclass
+
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+is_erased: Callable[[torch.fx.Node], bool] = attrgetter("_erased")
+schema_of: Callable[[OpOverload], torch.FunctionSchema] = attrgetter("_schema")
+# How many times its memory has been written in place.
+version: Callable[[Tensor], int] = attrgetter("_version")
 
 _CALL = nn.Module._call_impl.__code__
 # The ids of the code that calls a module's forward. With hooks, that is a function in _call_impl.
@@ -74,10 +86,10 @@ UNWATCHED_DISPATCH = (
 )
 # What a function mode is shown, though it touches no values.
 METADATA: set[object] = {
-    Tensor._is_view,
-    Tensor._is_zerotensor,
-    torch._C._set_grad_enabled,
+    is_view,
+    is_zero_tensor,
     torch._fused_sdp_choice,
+    torch._C._set_grad_enabled,
 }
 
 
@@ -165,31 +177,10 @@ def holders_of(tensor: Tensor) -> int | None:
     return None if count is None else count(tensor.untyped_storage()._cdata) - 1
 
 
-def base_of(view: Tensor) -> Tensor | None:
-    return view._base
-
-
-def version(tensor: Tensor) -> int:
-    """How many times its memory has been written in place."""
-    return tensor._version
-
-
-def schema_of(operator: OpOverload) -> torch.FunctionSchema:
-    return operator._schema
-
-
 def qualified_name(operator: object) -> str | None:
     """Such as "aten::add", if it is an operator of the dispatcher."""
     packet = getattr(operator, "overloadpacket", operator)
     return packet._qualified_op_name if isinstance(packet, OpOverloadPacket) else None
-
-
-def is_erased(node: torch.fx.Node) -> bool:
-    return node._erased
-
-
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
 
 
 def unviewed(tensor: Tensor) -> Tensor:
@@ -201,12 +192,6 @@ def untracked_view(tensor: Tensor) -> Tensor:
     """With a node of its own in autograd's graph, and no reference to the tensor."""
     view: Tensor = torch.ops.aten._unsafe_view(tensor, tensor.shape)
     return view
-
-
-def storage_at(address: int, device: torch.device, size: int) -> torch.UntypedStorage:
-    """It does not own the memory."""
-    storage: torch.UntypedStorage = _C._construct_storage_from_data_pointer(address, device, size)
-    return storage
 
 
 def raw_stream_reader(device_type: str) -> Callable[[int], int]:
@@ -224,7 +209,7 @@ def device_index_reader(device_type: str) -> Callable[[], int] | None:
 def allocator(device: torch.device, is_current: bool) -> Callable[..., Tensor]:
     """Of sizes, strides and a dtype. Inductor's skips the dispatcher, which is most of the cost."""
     if is_current and (quick := getattr(_C._dynamo.guards, f"_empty_strided_{device.type}", None)):
-        return quick  # type: ignore[no-any-return]
+        return cast(Callable[..., Tensor], quick)
     return lambda sizes, strides, dtype: torch.empty_strided(
         sizes, strides, dtype=dtype, device=device
     )
@@ -261,11 +246,6 @@ def kernel_setting_readers() -> list[Callable[[], object]]:
     if hasattr(_C, "_get_sdp_priority_order"):
         readers.append(lambda: tuple(_C._get_sdp_priority_order()))
     return readers
-
-
-def is_zero_tensor(tensor: Tensor) -> bool:
-    """Whether it is one of the zeros without memory that forward-mode differentiation makes."""
-    return tensor._is_zerotensor()
 
 
 def sdpa_backend(*args: Any, **kwargs: Any) -> int:

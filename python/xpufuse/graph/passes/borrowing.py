@@ -69,7 +69,7 @@ def name_exposed_tensors(graph: Graph) -> None:
         if "producer" in call.meta and needs_gradient(call):
             inputs = [*filter(may_change, filter(_may_be_tensor, call.all_input_nodes))]
             outputs = {at for at, result in results_of(call).items() if may_change(result)}
-            call.target = exposing(call.target, outputs)
+            call.target = exposing(call.target, frozenset(outputs))
             call.args = inputs, *call.args
         written_later |= writes(call)
 

@@ -24,7 +24,7 @@ from xpufuse.llm.decoding.following import Follower
 from xpufuse.llm.decoding.stand_ins import COUNTS, CacheStandIn, Length
 from xpufuse.llm.weights import QuantizedWeight
 from xpufuse.runtime.eligibility import PLAIN_TYPES
-from xpufuse.runtime.torch_internals import FakeTensorMode, TensorBase, no_torch_functions
+from xpufuse.runtime.torch_internals import FakeTensorMode, TensorBase, no_torch_function
 
 # Each call that a block made, and what it got back.
 Log = list[tuple[object, Any]]
@@ -114,7 +114,7 @@ class Tracer(TorchFunctionMode):
         if id(value) not in self._ordinals:
             self._ordinals[id(value)] = len(self.constants)
             self.constants.append(value)
-        with no_torch_functions():
+        with no_torch_function():
             layout = value.shape, value.stride(), value.dtype, value.device, value.requires_grad
         return "weight", self._ordinals[id(value)], type(value), layout
 
@@ -207,7 +207,7 @@ class Tracer(TorchFunctionMode):
             node = self.graph.call_function(update_cache, *given)
             return self._bind(node, *zip(*pairs, strict=True))
 
-        with no_torch_functions(), self._follower.in_traced_call():
+        with no_torch_function(), self._follower.in_traced_call():
             if type(index) is not int:
                 raise Unrecognised(f"its place in the cache is a {type(index).__name__}")
             ordinal = len(self.constants)

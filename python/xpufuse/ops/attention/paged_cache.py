@@ -49,14 +49,16 @@ def _write(
     slots = slots.to(key.device, non_blocking=True)
     tensors = key, value, key_cache, value_cache
     backend = why_not_eager(tensors) or backend_for(key.device.type)
+    if not isinstance(backend, str):
+        backend = backend.why_not(key, NAME) or backend
     if isinstance(backend, str):
-        Choice({"fused": backend}).announce(NAME)
+        Choice((("fused", backend),)).announce(NAME)
         real, block_size = slots != PADDING_SLOT, key_cache.shape[2]
         with torch.no_grad():
             for new, cache in ((key, key_cache), (value, value_cache)):
                 cache[slots[real] // block_size, :, slots[real] % block_size] = new[real]
         return
-    Choice({}, "fused", backend).announce(NAME)
+    Choice((), "fused", backend).announce(NAME)
     keys, values = dict(tokens=key, cache=key_cache), dict(tokens=value, cache=value_cache)
     backend.on(key).write_paged_cache(keys, values, slots)
     if not is_own:

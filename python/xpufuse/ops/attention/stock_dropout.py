@@ -71,7 +71,7 @@ def _draw_natively(
 @functools.cache
 def _draws_as_pytorch_does(backend: Backend) -> bool:
     """Neither bernoulli_'s method nor the form of the state is promised to stay as it is."""
-    if not backend.has("draw_dropout_mask"):
+    if not hasattr(backend.kernels, "draw_dropout_mask"):
         return False
     ours, theirs = (torch.Generator().manual_seed(0) for _ in range(2))
     shape = (50, 70)

@@ -100,6 +100,7 @@ def _empty_hidden(backend: Backend | None, args: GatedArgs) -> Tensor:
 class Gated(Projections[GatedArgs]):
     arguments = GatedArgs
     adds_residual = True
+    unplanned_kernels = "gate_forward", "gate_backward"
     saved = intermediates = sharing = 2
 
     def reference(self, args: GatedArgs) -> Tensors:

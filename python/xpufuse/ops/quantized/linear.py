@@ -99,11 +99,8 @@ def traced_input_gradient(grad: Tensor, weight: Quantized) -> Tensor:
     """grad · weight in the same way, for a matrix."""
     x = grad.new_empty(()).expand(grad.shape[0], weight.fields().columns)
     args = _arguments(x, weight)
-    count = QUANTIZED.inputs
-    needs = [True] + [False] * (count - 1)
-    return in_feature_order(
-        QUANTIZED.backward_op(grad, None, *args[:count], *args[count + 1 :], needs)[0], weight
-    )
+    needs = [True] + [False] * (QUANTIZED.inputs - 1)
+    return in_feature_order(QUANTIZED.backward_op(grad, None, *args, needs)[0], weight)
 
 
 def in_feature_order(stored: Tensor, weight: Quantized) -> Tensor:

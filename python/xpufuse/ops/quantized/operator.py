@@ -54,6 +54,7 @@ class QuantizedLinear(Product[QuantizedArgs]):
     any_dtype = ("weight", "zeros")
     # Where no kernel reads the codes, one writes the values for a plain product.
     vendor_name = "dequantized"
+    unplanned_kernels = ("dequantize",)
     reference_backward = Operator.reference_backward
 
     def out_shape(self, args: QuantizedArgs) -> Sequence[int]:

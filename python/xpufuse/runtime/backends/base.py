@@ -1,6 +1,5 @@
 """What the operators need from a back end."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
@@ -29,15 +28,13 @@ class _OnStream:
 class Backend(ABC):
     name: str
     detail: str
-    # From this many bytes on, empty() does more than ask PyTorch.
-    smallest_pooled: float = math.inf
     # Whether its products are oneDNN's, and so have that library's faults.
     uses_onednn = False
     # The dtypes in which a product inside another operator is ours, however small.
     own_product_dtypes: tuple[torch.dtype, ...] = ()
 
     def __init__(self, kernels: Any) -> None:
-        self.kernels = kernels
+        self.kernels, self._found = kernels, set[str]()
         # The (operator, kernel) pairs that produced non-finite values where PyTorch did not.
         self.retired: frozenset[tuple[str, str]] = frozenset()
 
@@ -48,16 +45,20 @@ class Backend(ABC):
     def stream(self, tensor: Tensor) -> object:
         """The native stream on which work for this tensor belongs right now."""
 
-    @abstractmethod
-    def empty_cache(self) -> None:
+    def empty_cache(self) -> None:  # noqa: B027 (a GPU's memory is all PyTorch's)
         """Returns the memory that is kept for reuse."""
 
     def on(self, tensor: Tensor) -> Any:
         """The kernels, with the stream for that tensor as their first argument."""
         return _OnStream(self.kernels, self.stream(tensor))
 
-    def has(self, kernel: str) -> bool:
-        return hasattr(self.kernels, kernel)
+    def why_not(self, tensor: Tensor, *kernels: str) -> str | None:
+        """For kernels that have no plan of their own, which a back end may lack too."""
+        for name in kernels:
+            if name not in self._found and not self.kernels.has_kernel(self.stream(tensor), name):
+                return f"the back end has no {name} kernel"
+            self._found.add(name)
+        return None
 
     def plan(self, kernel: str, tensor: Tensor, *problem: object, **named: object) -> Plan:
         """The native plan, on that tensor's device. A back end declines a kernel that it lacks."""

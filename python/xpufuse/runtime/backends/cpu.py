@@ -31,8 +31,8 @@ class CpuBackend(Backend):
             )
         self.detail = chosen or runnable[0]
         with torch_internals.unobserved():
-            if self.kernels.can_lend(torch.empty(123, device="cpu")):
-                self.smallest_pooled = SMALLEST_POOLED_BYTES
+            can_lend = self.kernels.can_lend(torch.empty(123, device="cpu"))
+        self.smallest_pooled = SMALLEST_POOLED_BYTES if can_lend else math.inf
         self._lend = each_time(self.kernels.lend)
         self._stream_of = functools.cache(
             lambda threads: self.kernels.make_stream(threads, self.detail)

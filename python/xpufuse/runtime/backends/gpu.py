@@ -15,23 +15,24 @@ from xpufuse.runtime.recorder import setting
 class GpuBackend(Backend):
     def __init__(self, kernels: Any) -> None:
         super().__init__(kernels)
-        self._streams: dict[tuple[int, int], object] = {}
+        self._streams: dict[tuple[object, ...], object] = {}
 
     def current_queue(self, device: torch.device) -> int:
         """The address of PyTorch's current stream or queue on that device."""
         return setting(torch_internals.raw_stream_reader(device.type), device.index)
+
+    def stream_settings(self) -> tuple[bool, ...]:
+        """Those of PyTorch's that a native stream is made with."""
+        return ()
 
     @abstractmethod
     def make_stream(self, device_index: int, queue: int, allocate: object) -> object:
         """A native stream. `allocate(bytes)` gives it a tensor as workspace."""
 
     def stream(self, tensor: Tensor) -> object:
-        key = tensor.get_device(), self.current_queue(tensor.device)
-        stream = self._streams.get(key)
-        if stream is None:
+        place = tensor.get_device(), self.current_queue(tensor.device)
+        key = *place, *self.stream_settings()
+        if key not in self._streams:
             workspace = functools.partial(torch.empty, dtype=torch.uint8, device=tensor.device)
-            stream = self._streams[key] = self.make_stream(*key, workspace)
-        return stream
-
-    def empty_cache(self) -> None:
-        """All the memory is PyTorch's, whose own empty_cache() returns it."""
+            self._streams[key] = self.make_stream(*place, workspace)
+        return self._streams[key]

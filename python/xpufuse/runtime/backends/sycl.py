@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from xpufuse.runtime.backends.gpu import GpuBackend
 from xpufuse.runtime.recorder import setting
@@ -52,7 +51,6 @@ class SyclBackend(GpuBackend):
 
     def __init__(self) -> None:
         super().__init__(importlib.import_module("xpufuse._sycl"))
-        self._switches = _onednn_switches()
         self._seen_devices: set[int] = set()
 
     def make_stream(self, device_index: int, queue: int, allocate: object) -> object:
@@ -63,14 +61,10 @@ class SyclBackend(GpuBackend):
                 message = f"xpufuse has no binaries for {name}, so its first calls compile kernels"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         allocator = self.kernels.Allocator(allocate)
-        return self.kernels.make_stream(queue, allocator, *self._switches, self.blocking)
+        return self.kernels.make_stream(queue, allocator, *self.stream_settings(), self.blocking)
 
-    def stream(self, tensor: Tensor) -> object:
-        switches = setting(_onednn_switches)
-        if switches != self._switches:
-            self._switches = switches
-            self._streams.clear()
-        return super().stream(tensor)
+    def stream_settings(self) -> tuple[bool, ...]:
+        return setting(_onednn_switches)
 
 
 class SyclOnCpuBackend(SyclBackend):
