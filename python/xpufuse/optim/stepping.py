@@ -18,7 +18,7 @@ from xpufuse.switches import switches
 
 
 def step_group(rule: Rule, parameters: Sequence[Tensor]) -> None:
-    """Steps those of the rule's group."""
+    """The parameters are the rule's group's, or some of them."""
     objection = _why_not_group(rule)
     batches: dict[torch.device, Batch] = {}
     # In a warm step, this takes every parameter with one native call for each device.

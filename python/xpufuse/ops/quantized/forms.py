@@ -41,8 +41,8 @@ def any_linear(
 
 
 def _adapter_term(adapter: Adapter, x: Tensor, residual: Tensor | None) -> Tensor:
-    down, up, scale, own_input = adapter
-    x, scaling = x if own_input is None else own_input, (("mul", scale),)
+    down, up, scale, _ = adapter
+    x, scaling = adapter.source(x), (("mul", scale),)
     if adapter.scales_last(autocast_dtype(x) or x.dtype):
         adding = () if residual is None else (("add", residual),)
         return linear.linear(linear.linear(x, down), up, then=(*scaling, *adding))
