@@ -141,6 +141,11 @@ def interleaved_half_tables(m, x):
     return torch.stack((even * cos - odd * sin, odd * cos + even * sin), -1).reshape(x.shape)
 
 
+def halves_of_one_table(m, x):
+    (first, second), (cos, sin) = x.chunk(2, -1), m.cos.chunk(2, -1)
+    return torch.cat((cos * first - sin * second, sin * first + cos * second), -1)
+
+
 def other_way_round(m, x):
     return x * m.cos + torch.cat((-x[..., :8], x[..., 8:]), -1) * m.sin
 
@@ -149,7 +154,14 @@ def halves_into_pairs(m, x):
     return x * m.cos + torch.stack((-x[..., 8:], x[..., :8]), -1).flatten(-2) * m.sin
 
 
-ROTATIONS = [by_chunks, interleaved, partial, half_tables, interleaved_half_tables]
+ROTATIONS = [
+    by_chunks,
+    interleaved,
+    partial,
+    half_tables,
+    interleaved_half_tables,
+    halves_of_one_table,
+]
 
 
 @pytest.mark.parametrize("function", [*ROTATIONS, other_way_round, halves_into_pairs])

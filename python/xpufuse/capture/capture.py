@@ -7,6 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,7 +77,7 @@ class Capture:
         compiled = self._compiled or self._compile()
         # A checkpoint must recompute a call as it was made, so one that has begun stays whole.
         if is_checkpointed := is_recomputed():
-            compiled = oldest_graph_first()(compiled)
+            compiled = partial(oldest_graph_first, compiled)
         split_late = None if is_checkpointed else split
         # Some versions of Dynamo look at a block's number as a cache's stand-in stores it.
         config = CONFIG | {dynamo.FREE_NUMBERS: True} if has_stand_in else CONFIG

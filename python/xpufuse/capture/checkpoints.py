@@ -1,7 +1,6 @@
 """Activation checkpoints inside a captured graph, and around one."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -52,12 +51,11 @@ def _checkpointed(options: dict[str, Any], are_state: list[bool]) -> Callable[..
     return recomputed
 
 
-@contextmanager
-def oldest_graph_first() -> Iterator[None]:
+def oldest_graph_first(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo tries its latest graph first. A call would then be recomputed by one that was made
     after it, for any batch size, and that may save other tensors."""
     was_on = dynamo.set_latest_first(False)
     try:
-        yield
+        return compiled(*args, **kwargs)
     finally:
         dynamo.set_latest_first(was_on is not False)

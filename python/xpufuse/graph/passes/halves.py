@@ -8,8 +8,8 @@ from xpufuse.graph.matching import is_call, is_float, is_last_dim, source_of
 from xpufuse.graph.nodes import arguments, example, operation, same_sizes
 
 
-def whole_of(first: object, second: object, interleaved: bool = False) -> Node | None:
-    """The tensor whose halves these are."""
+def whole_of(first: object, second: object, interleaved: bool = False) -> Any:
+    """The tensor whose halves these are, or None."""
     x, _ = features_of(first)
     if x is None or (width := example(x).shape[-1]) % 2:
         return None
@@ -22,8 +22,8 @@ def whole_of(first: object, second: object, interleaved: bool = False) -> Node |
 def joined(node: Any) -> tuple[Any, Any, bool]:
     """The two tensors that the node joins, or None for each, and whether it interleaves them."""
     stack = source_of(node, "flatten", "view", "reshape")
-    join = stack if is_call(stack, "stack") else node if is_call(node, "cat", "concat") else None
-    match join and arguments(join, tensors=None, dim=0):
+    join, names = (stack, ["stack"]) if stack else (node, ["cat", "concat"])
+    match is_call(join, *names) and arguments(join, tensors=None, dim=0):
         case [first, second], dim if is_float(first) and is_float(second):
             keeps_rows = same_sizes(example(node).shape[:-1], example(first).shape[:-1])
             if keeps_rows and is_last_dim(dim, join):

@@ -57,8 +57,9 @@ def _by_half_tables(node: Node) -> _Rotation | None:
     sums = [(features_of(a), b, features_of(c), d) for a, b, c, d in _two_products(total, "add")]
     for first, cos, second, sin in _two_products(difference, "sub"):
         x = whole_of(first, second, interleaved)
-        if x and (features_of(second), cos, features_of(first), sin) in sums:
-            return (x, cos, sin, interleaved) if _are_tables(first, cos, sin) else None
+        is_turned = (features_of(second), cos, features_of(first), sin) in sums
+        if x and is_turned and _are_tables(first, cos, sin):
+            return x, cos, sin, interleaved
     return None
 
 
