@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from xpufuse import recording
-from xpufuse.errors import ArgumentError
-from xpufuse.ops.arguments import describe
+from xpufuse.ops.arguments import refusal
 from xpufuse.optim.rule import Factors, Rule
 from xpufuse.runtime import torch_internals
 from xpufuse.runtime.backends import Backend
@@ -66,9 +65,7 @@ class Batch:
 
 def _laid_out_like(parameter: Tensor, name: str, tensor: Tensor) -> Tensor:
     if tensor.shape != parameter.shape or tensor.device != parameter.device:
-        raise ArgumentError(
-            f"optimizer: {name} is {describe(tensor)} but its parameter is {describe(parameter)}"
-        )
+        raise refusal("optimizer", name, tensor, "be like its parameter", parameter=parameter)
     if tensor.layout != torch.strided or (
         tensor.stride() == parameter.stride() and tensor.dtype == parameter.dtype
     ):

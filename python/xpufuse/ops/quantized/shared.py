@@ -31,10 +31,8 @@ def quantized_multi_linear(
     biases = [None] * len(weights) if biases is None else biases
     if len(biases) != len(weights):
         raise ArgumentError(f"{name}: there are {len(weights)} weights but {len(biases)} biases")
-    layers = [
-        (checked_weight(name, each), bias) for each, bias in zip(weights, biases, strict=True)
-    ]
-    return _call(MULTI_LINEAR, SharedArgs(x, layers))
+    checked = [checked_weight(name, each) for each in weights]
+    return _call(MULTI_LINEAR, SharedArgs(x, [*zip(checked, biases, strict=True)]))
 
 
 @prepared
@@ -50,14 +48,10 @@ def quantized_gated_linear(
     """activation(x · gate_weightᵀ + gate_bias) * (x · up_weightᵀ + up_bias)"""
     name = "quantized_gated_linear"
     activation = arguments.activation_name(name, activation)
-    gate = checked_weight(name, gate_weight), gate_bias
-    up = checked_weight(name, up_weight), up_bias
-    width = up[0].out_features
-    if gate[0].out_features != width:
-        raise ArgumentError(
-            f"{name}: gate_weight has {gate[0].out_features} outputs but up_weight has {width}"
-        )
-    return _call(GATED_LINEAR, SharedArgs(x, (gate, up), activation))[0]
+    gate, up = checked_weight(name, gate_weight), checked_weight(name, up_weight)
+    if gate.out_features != up.out_features:
+        raise arguments.refusal(name, "up_weight", up.shape, f"have {gate.out_features} outputs")
+    return _call(GATED_LINEAR, SharedArgs(x, ((gate, gate_bias), (up, up_bias)), activation))[0]
 
 
 class SharedArgs(NamedTuple):
