@@ -6,6 +6,7 @@ from numbers import Integral
 from torch import SymInt, Tensor
 
 from xpufuse.errors import ArgumentError
+from xpufuse.ops.arguments import refusal
 
 # One size for all dimensions, or one for each.
 Sizes = int | Sequence[int]
@@ -61,9 +62,7 @@ def _for_each_dimension(dims: int, name: str, value: Sizes, least: int) -> tuple
     whole = all(isinstance(each, (int, SymInt, Integral, Tensor)) for each in values)
     if not whole or len(values) not in (1, dims) or any(each < least for each in values):
         count = "an integer" if dims == 1 else f"one or {WORDS[dims]} integers"
-        raise ArgumentError(
-            f"conv{dims}d: {name} is {value} but must be {count} of at least {least}"
-        )
+        raise refusal(f"conv{dims}d", name, value, f"be {count} of at least {least}")
     return values * (dims // len(values))
 
 

@@ -9,21 +9,13 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from xpufuse.errors import ArgumentError
 from xpufuse.ops import arguments
-from xpufuse.ops.activations import activate
 from xpufuse.ops.elementwise.pointwise import finish, followed_by
 from xpufuse.ops.elementwise.steps import Steps, checked_steps
-from xpufuse.ops.norm.batch_norm_operator import (
-    BATCH_NORM,
-    FORKED_BATCH_NORM,
-    BatchNorm,
-    BatchNormArgs,
-    Running,
-)
+from xpufuse.ops.norm.batch_norm_operator import BATCH_NORM, FORKED, BatchNormArgs, Running
 from xpufuse.ops.residual import route_with_residual
 from xpufuse.runtime.backends import LOADERS
 from xpufuse.runtime.choice import announce_declined, choose, infer
@@ -76,19 +68,12 @@ def batch_norm(
         arguments.check_addable("batch_norm", "residual", residual, x, x.shape)
         return batch_norm(*given, activation=activation) + residual
 
-    if x.numel() == 0:
-        announce_declined(BATCH_NORM, "PyTorch defines what an empty x does")
-        z = F.batch_norm(*given)
-        return finish("batch_norm", activate(z if skip is None else z + skip, name, residual), then)
-
     objection = _check(x, running_mean, running_var, weight, bias, training, eps)
     fixed = (None, None) if training else (running_mean, running_var)
-    args = BatchNormArgs(
-        x, weight, bias, skip, *fixed, residual, eps, prefers_channels_last(x), name
-    )
+    layout = prefers_channels_last(x)
+    args = BatchNormArgs(x, weight, bias, skip, *fixed, residual, eps, layout, name)
     if training and running_mean is not None and running_var is not None:
-        running = Running(running_mean, running_var, momentum)
-        (out,) = _call_and_update(BATCH_NORM, args, running, objection)
+        (out,) = _call_and_update(args, Running(running_mean, running_var, momentum), objection)
     else:
         out = route_with_residual(BATCH_NORM, args, x.shape, objection)
     return finish("batch_norm", out, then)
@@ -102,11 +87,11 @@ def forked_batch_norm(*given: Any, then: Steps) -> tuple[Tensor, Tensor]:
     """
     x, mean, variance, weight, bias, training, momentum, eps = given
     is_block_end = len(then) == 2 and _starts_with_add_relu(then, x)
-    if not (is_block_end and training and mean is not None and x.numel()):
+    if not (is_block_end and training and mean is not None):
         return (out := batch_norm(*given, then=then)), out
     objection, layout = _check(x, mean, variance, weight, bias, True, eps), prefers_channels_last(x)
     args = BatchNormArgs(x, weight, bias, then[0][1], None, None, None, eps, layout, "relu")
-    found = _call_and_update(FORKED_BATCH_NORM, args, Running(mean, variance, momentum), objection)
+    found = _call_and_update(args, Running(mean, variance, momentum), objection, forks=True)
     return found[0], found[-1]
 
 
@@ -134,11 +119,13 @@ def _check(
     """Raises for bad arguments, and returns any reason why only the reference will do."""
     shape = x.shape
     if len(shape) < 2:
-        raise ArgumentError(f"batch_norm: x is {list(shape)} but must be [N, C, ...]")
+        raise arguments.refusal("batch_norm", "x", shape, "be [N, C, ...]")
     if (mean is None) != (variance is None) or (mean is None and not training):
         raise ArgumentError(
             "batch_norm: running_mean and running_var must both be given, or in training neither"
         )
+    if x.numel() == 0:
+        return "PyTorch defines what an empty x does"
     if training and x.numel() == shape[1]:
         raise ArgumentError(
             f"batch_norm: x is {list(shape)}, but training needs more than 1 value per channel"
@@ -157,29 +144,29 @@ def _check(
 
 
 def _call_and_update(
-    operator: BatchNorm, args: BatchNormArgs, running: Running, objection: str | None
+    args: BatchNormArgs, running: Running, objection: str | None, forks: bool = False
 ) -> Tensors:
-    x, tensors = args.x, args[:7]  # Up to the residual.
+    operator, x, tensors = FORKED if forks else BATCH_NORM, args.x, args[:7]  # Up to the residual.
     everything = (*tensors, running.mean, running.variance)
-    objection = objection or why_not_plain(everything) or why_transformed()
-    is_dense = not objection and running.mean.is_contiguous() and running.variance.is_contiguous()
-    if objection:
+    if objection := objection or why_not_plain(everything) or why_transformed():
         announce_declined(operator, objection)
+        return operator.reference(args, running)
+
+    is_dense = running.mean.is_contiguous() and running.variance.is_contiguous()
     # A kernel whose result may yet be rejected must leave the running statistics alone.
-    elif is_observed() or switches.check_finite or is_lazy(everything) or not is_dense:
-        if x.device.type in LOADERS:
-            out, stats = run_registered(BATCH_NORM, [*args])
-            running.move_towards(stats.detach(), x.numel() // x.shape[1])
-            return (out,)
-        announce_declined(operator, "there is no back end for the device")
-    elif (choice := choose(operator, args)).implementation is None:
+    if is_observed() or switches.check_finite or is_lazy(everything) or not is_dense:
+        if x.device.type not in LOADERS:
+            return _call_and_update(args, running, "there is no back end for the device")
+        out, stats = run_registered(BATCH_NORM, [*args])
+        running.move_towards(stats.detach(), x.numel() // x.shape[1])
+        return (out,)
+
+    choice = choose(operator, args)
+    if choice.implementation is None:
         choice.announce(operator.name)
-    else:
-        updating = replace(
-            choice.implementation, forward=partial(operator.forward, updated=running)
-        )
-        choice = choice._replace(implementation=updating)
-        if any_requires_grad(tensors):
-            return apply(operator, tensors, args, choice)
-        return infer(operator, choice, args)
-    return operator.reference(args, running)
+        return operator.reference(args, running)
+    updating = replace(choice.implementation, forward=partial(operator.forward, updated=running))
+    choice = choice._replace(implementation=updating)
+    if any_requires_grad(tensors):
+        return apply(operator, tensors, args, choice)
+    return infer(operator, choice, args)

@@ -11,12 +11,12 @@ from torch import Tensor
 from xpufuse.ops.activations import ACTIVATIONS, activate
 from xpufuse.ops.norm.aten import aten_weight, copied_by_aten
 from xpufuse.ops.norm.stats import STATS, GroupedNorm
-from xpufuse.runtime.backends import Backend, Fields, Plan
+from xpufuse.runtime.backends import Backend, Fields
 from xpufuse.runtime.derivative import Derivative
 from xpufuse.runtime.dispatch import register
 from xpufuse.runtime.eligibility import wants_gradient
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
-from xpufuse.runtime.layout import as_if_dense, dense, dense_or_none, empty_like
+from xpufuse.runtime.layout import dense, dense_or_none, empty_like
 
 
 class BatchNormArgs(NamedTuple):
@@ -126,10 +126,6 @@ class BatchNorm(GroupedNorm[BatchNormArgs]):
         stats = x.new_empty((x.shape[1], STATS + args.keeps_bias()), dtype=torch.float32)
         return empty_like(backend, x, args.channels_last), stats
 
-    def plan(self, backend: Backend, args: BatchNormArgs) -> Plan:
-        x = as_if_dense(args.x, args.channels_last)
-        return backend.plan("batch_norm", x, x, args.activation)
-
     def forward(
         self, backend: Backend, args: BatchNormArgs, training: bool, updated: Running | None = None
     ) -> Tensors:
@@ -172,4 +168,4 @@ class ForkedBatchNorm(BatchNorm):
 
 
 BATCH_NORM = register(BatchNorm())
-FORKED_BATCH_NORM = ForkedBatchNorm()
+FORKED = ForkedBatchNorm()

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from xpufuse.errors import ArgumentError
 from xpufuse.ops import arguments
 from xpufuse.ops.activations import activate
 from xpufuse.ops.elementwise.pointwise import followed_by
@@ -20,7 +19,7 @@ from xpufuse.ops.norm.aten import aten_weight, copied_by_aten, is_narrow
 from xpufuse.ops.norm.stats import STATS, GroupedNorm
 from xpufuse.ops.residual import route_with_residual
 from xpufuse.runtime.autocast import autocast, autocast_widens
-from xpufuse.runtime.backends import Backend, Fields, Plan
+from xpufuse.runtime.backends import Backend, Fields
 from xpufuse.runtime.dispatch import register
 from xpufuse.runtime.eligibility import (
     KERNEL_DTYPES,
@@ -29,14 +28,10 @@ from xpufuse.runtime.eligibility import (
     wants_gradient,
 )
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
-from xpufuse.runtime.layout import (
-    as_if_dense,
-    dense,
-    dense_or_none,
-    empty_like,
-    prefers_channels_last,
-)
+from xpufuse.runtime.layout import dense, dense_or_none, empty_like, prefers_channels_last
 from xpufuse.runtime.plans import prepared
+
+_AFFINE = "weight", "bias", "shift"
 
 
 @prepared
@@ -66,13 +61,11 @@ def group_norm(
     name = arguments.activation_name("group_norm", activation)
     shape = x.shape
     if len(shape) < 2 or num_groups < 1 or shape[1] % num_groups != 0:
-        raise ArgumentError(
-            f"group_norm: x is {list(shape)} but must be [N, C, ...], with C a multiple of "
-            f"num_groups ({num_groups})"
-        )
+        must = f"be [N, C, ...], with C a multiple of num_groups ({num_groups})"
+        raise arguments.refusal("group_norm", "x", shape, must)
     if out_dtype not in (None, x.dtype, torch.float32):
-        raise ArgumentError(
-            f"group_norm: out_dtype is {out_dtype} but must be float32 or x's {x.dtype}"
+        raise arguments.refusal(
+            "group_norm", "out_dtype", out_dtype, f"be float32 or x's {x.dtype}"
         )
     if autocast_widens(x):
         out_dtype = out_dtype or torch.float32
@@ -88,9 +81,7 @@ def group_norm(
     if 0 in shape[1:]:
         objection = "PyTorch defines what empty groups do"
     if shift is not None:
-        arguments.check_matches(
-            "group_norm", "shift", shift, x, (shape[0], shape[1]), (shift.dtype,)
-        )
+        arguments.check_matches("group_norm", "shift", shift, x, shape[:2], (shift.dtype,))
         if out_dtype is None and torch.promote_types(x.dtype, shift.dtype) != x.dtype:
             objection = "shift promotes the output's dtype"
     args = GroupNormArgs(
@@ -131,14 +122,10 @@ class GroupNormArgs(NamedTuple):
         """The fields of the C++ GroupNorm."""
         return dict(
             x=dense(self.x, self.channels_last),
-            affine=_affine(*map(dense_or_none, (self.weight, self.bias, self.shift))),
+            affine={name: dense_or_none(getattr(self, name)) for name in _AFFINE},
             activation=self.activation,
             stats=dense_or_none(stats),
         )
-
-
-def _affine(weight: Tensor | None, bias: Tensor | None, shift: Tensor | None) -> Fields:
-    return dict(weight=weight, bias=bias, shift=shift)
 
 
 class GroupNorm(GroupedNorm[GroupNormArgs]):
@@ -186,10 +173,6 @@ class GroupNorm(GroupedNorm[GroupNormArgs]):
         stats = x.new_empty((x.shape[0], groups, width), dtype=torch.float32)
         return empty_like(backend, x, args.channels_last, args.out_dtype), stats
 
-    def plan(self, backend: Backend, args: GroupNormArgs) -> Plan:
-        x = as_if_dense(args.x, args.channels_last)
-        return backend.plan("group_norm", x, x, args.activation)
-
     def forward(self, backend: Backend, args: GroupNormArgs, training: bool) -> Tensors:
         out, stats = self.empty_results(backend, args, training)
         residual = dense_or_none(args.residual, args.channels_last)
@@ -200,12 +183,9 @@ class GroupNorm(GroupedNorm[GroupNormArgs]):
         self, backend: Backend, args: GroupNormArgs, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
         found = self.empty_gradients(backend, args, needs)
-        backend.on(args.x).group_norm_backward(
-            args.fields(saved[0]),
-            dense(grads[0], args.channels_last),
-            grad_x=found[0],
-            grad_affine=_affine(*found[1:]),
-        )
+        fields, grad = args.fields(saved[0]), dense(grads[0], args.channels_last)
+        of_affine = dict(zip(_AFFINE, found[1:], strict=True))
+        backend.on(grad).group_norm_backward(fields, grad, grad_x=found[0], grad_affine=of_affine)
         return found
 
 

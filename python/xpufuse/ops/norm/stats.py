@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from xpufuse.runtime.backends import Backend
+from xpufuse.runtime.backends import Backend, Plan
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
-from xpufuse.runtime.layout import empty_like
+from xpufuse.runtime.layout import as_if_dense, empty_like
 from xpufuse.runtime.operator import Operator
 
 # The mean as a sum of two floats, 1 / sqrt(variance + eps), the variance.
 STATS = 4
-
 
 # Its arguments have a bias, and say with keeps_bias() whether forward keeps it.
 N = TypeVar("N", bound=Any)
@@ -28,6 +27,10 @@ class GroupedNorm(Operator[N]):
     # A second derivative reaches the bias through the rows.
     saved = intermediates = 1
     adds_residual = True
+
+    def plan(self, backend: Backend, args: N) -> Plan:
+        x = as_if_dense(args.x, args.channels_last)
+        return backend.plan(self.name, x, x, args.activation)
 
     def empty_gradient(self, backend: Backend | None, args: N, position: int) -> Tensor:
         tensor = args[position]
