@@ -132,9 +132,9 @@ class Convolution(Product[ConvolutionArgs]):
         self, backend: Backend, args: ConvolutionArgs, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
         found = self.empty_gradients(backend, args, needs)
-        images = [None if each is None else self.by_channel(each) for each in found[:2]]
-        grad = self.epilogue_grad(args, saved[0], grads[0], found[2])
-        backend.on(args.x).conv2d_backward(*self._operands(args), grad, *images)
+        of_x, of_weight = [None if each is None else self.by_channel(each) for each in found[:2]]
+        given = *self._operands(args), self.epilogue_grad(args, saved[0], grads[0], found[2])
+        backend.on(args.x).conv2d_backward(*given, grad_x=of_x, grad_weight=of_weight)
         return found
 
     def vendor_plan(self, backend: Backend, args: ConvolutionArgs) -> Plan:
