@@ -10,7 +10,7 @@ FORMAT = 1
 # What makes each kind of object from its data. These may move, but the kinds must stay.
 _MAKERS = {
     "forward": "xpufuse.capture.forward:unpickled",
-    "decoding forward": "xpufuse.llm.decoding.block:unpickled",
+    "decoding forward": "xpufuse.llm.decoding.model:unpickled",
     "quantized saving": "xpufuse.llm.saving:_Redirection",
     "optimizer subclass": "xpufuse.optim.adoption:_blank",
     "saved dtypes": "xpufuse.ipex.inference:_SavedDtypes",

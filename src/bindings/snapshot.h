@@ -1,35 +1,31 @@
-// Tells whether some dicts and lists still hold the very objects that they held. A decoding step
-// asks that of every module's attributes, which in Python would cost as much as its kernels.
+// Tells whether some Python objects are still as they were. A decoding step asks that of every
+// module's attributes and weights, which in Python would cost as much as its kernels.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
 #include <algorithm>
 #include <cstddef>
+#include <utility>
 #include <vector>
 
 #include "bindings/tensor_reader.h"
 
 namespace xpufuse::bindings {
 
-// It holds addresses, so that it hides no cycle from the garbage collector. Whoever takes it keeps
-// its contents() alive, which include the containers.
-class Snapshot {
+// The very objects that some dicts and lists hold.
+class Containers {
  public:
-  explicit Snapshot(const nanobind::list& containers) {
-    for (const auto each : containers) {
-      (PyDict_Check(each.ptr()) ? dicts_ : lists_).push_back(each.ptr());
-    }
-    all_contents([&](PyObject* each) {
-      contents_.push_back(each);
-      return true;
-    });
+  void add(nanobind::handle container) {
+    (PyDict_Check(container.ptr()) ? dicts_ : lists_).push_back(container.ptr());
   }
 
-  [[nodiscard]] nanobind::list contents() const {
-    nanobind::list contents;
-    for (const nanobind::handle each : contents_) contents.append(each);
-    return contents;
+  void take(nanobind::list& kept) {
+    all_contents([&](PyObject* each) {
+      contents_.push_back(each);
+      kept.append(nanobind::handle(each));
+      return true;
+    });
   }
 
   [[nodiscard]] bool holds() const {
@@ -74,27 +70,17 @@ class Snapshot {
 };
 
 // The same for single entries of dicts that are too large to compare whole, such as a module's
-// globals, and for the attributes that other objects store. Whoever takes it keeps the pairs alive,
-// and its contents().
+// globals, and for the attributes that other objects store.
 class Bindings {
  public:
-  explicit Bindings(const nanobind::list& owners_and_names) {
-    for (const auto pair : owners_and_names) {
-      Binding binding{pair[0].ptr(), pair[1].ptr()};
-      binding.value = look_up(binding);
-      if (PyDict_CheckExact(binding.owner)) find_entry(binding);
-      bindings_.push_back(binding);
+  void add(nanobind::handle owner_and_name, nanobind::list& kept) {
+    Binding binding{owner_and_name[0].ptr(), owner_and_name[1].ptr()};
+    binding.value = look_up(binding);
+    if (PyDict_CheckExact(binding.owner)) find_entry(binding);
+    bindings_.push_back(binding);
+    for (const nanobind::handle object : {binding.key, binding.value}) {
+      if (object.is_valid()) kept.append(object);
     }
-  }
-
-  [[nodiscard]] nanobind::list contents() const {
-    nanobind::list contents;
-    for (const Binding& each : bindings_) {
-      for (const nanobind::handle object : {each.key, each.value}) {
-        if (object.is_valid()) contents.append(object);
-      }
-    }
-    return contents;
   }
 
   [[nodiscard]] bool holds() const {
@@ -145,17 +131,15 @@ class Bindings {
   std::vector<Binding> bindings_;
 };
 
-// Tells whether some tensors still have their addresses and layouts. Whoever takes it keeps them
-// alive.
+// The addresses and layouts of some tensors.
 class Placements {
  public:
-  explicit Placements(const nanobind::list& tensors) {
+  void add(nanobind::handle tensor) {
     const auto native = [](nanobind::handle each) {
       return static_cast<const char*>(PyLong_AsVoidPtr(each.attr("_cdata").ptr()));
     };
-    for (const auto each : tensors) {
-      places_.push_back({each, native(each), native(each.attr("untyped_storage")()), read(each)});
-    }
+    places_.push_back(
+        {tensor, native(tensor), native(tensor.attr("untyped_storage")()), read(tensor)});
   }
 
   [[nodiscard]] bool holds() const {
@@ -196,18 +180,46 @@ class Placements {
   std::vector<Place> places_;
 };
 
+// Of dicts and lists, pairs of an owner and a name, functions' results, and tensors.
+//
+// It holds addresses, so that it hides no cycle from the garbage collector. Whoever takes it keeps
+// those items alive, and `kept`, to which it adds the objects that it finds in them.
+class Snapshot {
+ public:
+  Snapshot(const nanobind::list& items, nanobind::list kept) {
+    for (const auto each : items) {
+      if (PyDict_Check(each.ptr()) || PyList_Check(each.ptr())) {
+        containers_.add(each);
+      } else if (PyTuple_Check(each.ptr())) {
+        bindings_.add(each, kept);
+      } else if (PyCallable_Check(each.ptr()) != 0) {
+        const nanobind::object result = each();
+        results_.emplace_back(each, result);
+        kept.append(result);
+      } else {
+        placements_.add(each);
+      }
+    }
+    containers_.take(kept);
+  }
+
+  [[nodiscard]] bool holds() const {
+    const auto is_same = [](const auto& each) { return each.first().is(each.second); };
+    return containers_.holds() && bindings_.holds() && placements_.holds() &&
+           std::ranges::all_of(results_, is_same);
+  }
+
+ private:
+  Containers containers_;
+  Bindings bindings_;
+  Placements placements_;
+  std::vector<std::pair<nanobind::handle, nanobind::handle>> results_;
+};
+
 inline void bind_snapshot(const nanobind::module_& module) {
   nanobind::class_<Snapshot>(module, "Snapshot")
-      .def(nanobind::init<const nanobind::list&>())
-      .def("contents", &Snapshot::contents)
+      .def(nanobind::init<const nanobind::list&, nanobind::list>())
       .def("holds", &Snapshot::holds);
-  nanobind::class_<Bindings>(module, "Bindings")
-      .def(nanobind::init<const nanobind::list&>())
-      .def("contents", &Bindings::contents)
-      .def("holds", &Bindings::holds);
-  nanobind::class_<Placements>(module, "Placements")
-      .def(nanobind::init<const nanobind::list&>())
-      .def("holds", &Placements::holds);
 }
 
 }  // namespace xpufuse::bindings

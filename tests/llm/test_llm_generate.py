@@ -138,7 +138,7 @@ def test_half_precision_is_as_accurate_as_stocks(autocast, recordings):
     assert recordings
 
 
-def test_adapters_stay_exact_and_keep_their_effect(recordings):
+def test_adapters_stay_exact_and_keep_their_effect(recordings, replays):
     stock = tiny()
     settings = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     stock = peft.get_peft_model(stock, settings).eval()
@@ -148,7 +148,7 @@ def test_adapters_stay_exact_and_keep_their_effect(recordings):
     assert_generate_alike(model, stock)
     with model.disable_adapter(), stock.disable_adapter():
         assert_generate_alike(model, stock)
-    assert len(recordings) == 4
+    assert (len(recordings), len(replays)) == (4, 8)
 
 
 def test_copies_have_weights_and_recordings_of_their_own(recordings):
@@ -188,6 +188,14 @@ def test_experts_that_stay_unquantized_draw_a_warning():
     model.model.layers[0].mlp.experts = torch.nn.Parameter(torch.ones(81, 128, 64))
     with pytest.warns(UserWarning, match="90% of the blocks' weights .* stay unquantized"):
         llm.optimize(model, weights="int8")
+
+
+@pytest.mark.slow
+def test_explaining_a_model_leaves_it_decoding(replays):
+    stock, model = stock_and_optimized(num_hidden_layers=1)
+    assert xpufuse.explain(model, prompt()["input_ids"]).fused
+    assert_generate_alike(model, stock)
+    assert replays == [1] * 4
 
 
 def test_training_is_unchanged():

@@ -49,11 +49,9 @@ def test_caches_take_turns_and_results_are_kept(graphs):
         for step, token in enumerate(prompt(length=10)["input_ids"].T):
             out = model(token[None], past_key_values=caches[step % 2])
             kept.append(out.logits)
-            if step == 0:
-                model.model.layers[1].register_forward_hook(lambda *x, to=kept: to.append(x[2]))
         results.append([*kept, *(layer.keys for each in caches for layer in each.layers)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    assert sorted(graphs) == [3, 3, 4, 4]
+    assert sorted(graphs) == [3, 4]
 
 
 def test_a_mask_is_read_anew(graphs):
@@ -76,7 +74,10 @@ def test_generation_goes_on_when_a_recording_runs_out_of_memory(graphs, monkeypa
         attempts.append(None)
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(replay.torch, "stack", fail)
+    run = replay.Replay._run
+    monkeypatch.setattr(
+        replay.Replay, "_run", lambda *x: fail() if device_graphs.is_capturing() else run(*x)
+    )
     assert_generate_alike(model, stock)
     assert (graphs, len(attempts)) == ([], 1)
 

@@ -137,12 +137,12 @@ def test_python_has_its_effect_at_every_token(name, recordings, monkeypatch, cap
 
 
 @torch.no_grad()
-def test_a_global_that_changes_at_every_token_ends_the_recording(recordings):
+def test_a_global_that_changes_at_every_token_is_recorded_ever_more_seldom(recordings):
     (block,) = llm.optimize(nn.ModuleList([Block(lambda _, y: y * world.scale)]).eval())
     x = torch.ones(1, 1, 8)
-    for world.scale in range(12):
+    for world.scale in range(31):
         torch.testing.assert_close(block(x), block.layer(x) * world.scale)
-    assert len(recordings) == 2
+    assert len(recordings) == 5
 
 
 @torch.no_grad()

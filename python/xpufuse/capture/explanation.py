@@ -86,7 +86,7 @@ def _list(layers: list[str]) -> str:
 def observed(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Explanation:
     """The model is optimized for this call, whether or not it was before."""
     with ExitStack() as undo:
-        if not Forward.of(model):
+        if not ((own := Forward.of(model)) and own.settings):
             for forward in detach(model):
                 undo.callback(forward.install)
             Forward(model, Settings()).install()

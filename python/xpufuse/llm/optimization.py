@@ -36,7 +36,7 @@ def optimize(
     from xpufuse.capture.forward import detach
 
     with extras.importing("llm", "llm.optimize"):
-        from xpufuse.llm.decoding.block import BlockForward
+        from xpufuse.llm.decoding.model import install
 
     if not isinstance(model, nn.Module):
         raise ArgumentError(
@@ -62,8 +62,7 @@ def optimize(
         _convert(model, dtype)
     redirect_saving(model)
     detach(model)
-    for block in blocks:
-        BlockForward(block).install()
+    install(model)
     _release_freed_memory()
     return model
 

@@ -1,7 +1,6 @@
 """Adds tokens' keys and values to a cache of transformers, without copying the earlier ones."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 import torch
@@ -42,20 +41,22 @@ class Room(NamedTuple):
     addresses: tuple[int, int]
 
 
-class _Settling:
+class Extent(NamedTuple):
+    """What some layers hold, and the room that they need for their next tokens."""
+
+    form: Form
+    length: int
+    capacity: int
+    has_room: bool
+
+
+def _settling(name: str) -> property:
     """An attribute that turns its layer back into transformers' own before it is read or set."""
-
-    def __set_name__(self, _: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, layer: Any, _: type) -> Any:
-        return self if layer is None else getattr(layer.settled(), self.name)
-
-    def __set__(self, layer: Any, value: object) -> None:
-        setattr(layer.settled(), self.name, value)
-
-    def __delete__(self, layer: Any) -> None:
-        delattr(layer.settled(), self.name)
+    return property(
+        lambda layer: getattr(layer.settled(), name),
+        lambda layer, value: setattr(layer.settled(), name, value),
+        lambda layer: delattr(layer.settled(), name),
+    )
 
 
 class GrowingLayer(DynamicLayer):  # type: ignore[misc]
@@ -64,7 +65,7 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
     Whoever else does gets dense tensors of their own, as transformers would have made.
     """
 
-    keys, values = _Settling(), _Settling()
+    keys, values = _settling("keys"), _settling("values")
     kind: Any = DynamicLayer
     room: Room
     length: int
@@ -97,10 +98,11 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
             each.copy_(each.index_select(0, beam_idx.to(each.device)))
 
     def crop(self, *args: Any, **kwargs: Any) -> None:
-        """Versions of transformers differ in what the argument means, so we ask theirs."""
+        """Versions of transformers differ in what the argument means, so we ask theirs. Assisted
+        decoding gives a tensor, for whose value they would wait several times."""
         plain = object.__new__(self.kind)
         plain.__dict__ = self.attributes(*self.tokens())
-        plain.crop(*args, **kwargs)
+        plain.crop(*map(int, args), **kwargs)
         if (length := plain.keys.shape[2]) < self.length:
             for each in self.tokens(length):
                 each.zero_()
@@ -114,10 +116,7 @@ class GrowingWindow(GrowingLayer, DynamicSlidingWindowLayer):  # type: ignore[mi
     """Until its window is full, such a layer only appends too."""
 
     kind = DynamicSlidingWindowLayer
-    cumulative_length = property(
-        lambda self: self.length,
-        lambda self, count: setattr(self.settled(), "cumulative_length", count),
-    )
+    cumulative_length = _settling("cumulative_length").getter(GrowingLayer.get_seq_length)
 
 
 _GROWING = {each: kind for kind in (GrowingLayer, GrowingWindow) for each in (kind, kind.kind)}
@@ -127,60 +126,56 @@ def update_cache(
     cache: Any, key: Tensor, value: Tensor, index: int, *args: Any, **more: Any
 ) -> Any:
     """`cache.update`, with results that may have gaps and must not reach the caller."""
-    form = Form.of(key, value)
-    layers = form and with_room(cache, [index], form, key.shape[2])
-    if not layers:
+    tokens, part = key.shape[-2], slice(index, index + 1)
+    extent = extent_for(cache, part, tokens)
+    if not extent or extent.form != Form.of(key, value):
         return cache.update(key, value, index, *args, **more)
-    (layer,) = layers
-    start, room = layer.length, layer.room
-    room.keys.narrow(2, start, key.shape[2]).copy_(key)
-    room.values.narrow(2, start, key.shape[2]).copy_(value)
-    layer.length += key.shape[2]
+    (room,), layer = make_room(cache.layers[part], extent), cache.layers[index]
+    room.keys.narrow(2, extent.length, tokens).copy_(key)
+    room.values.narrow(2, extent.length, tokens).copy_(value)
+    layer.length += tokens
     return layer.tokens()
 
 
-def with_room(cache: Any, indices: Sequence[int], form: Form, tokens: int) -> list[GrowingLayer]:
-    """These layers, with one capacity that holds so many more tokens, or none of them."""
-    layers = [dynamic_layer(cache, index, tokens) for index in indices]
-    first = layers[0]
-    if _grows(first) and first.length + tokens <= first.room.capacity:
-        wanted = first.length, form, first.room.capacity
-        if all(_grows(each) and (each.length, *each.room[2:4]) == wanted for each in layers):
-            return layers
-    # Assisted decoding may crop a window by a tensor, and leave its length as one.
-    if None in layers or not (length := int(first.get_seq_length())):
-        return []
-    if any(_contents(each) != (form, length, length) for each in layers):
-        return []
-    step = max(LEAST_CAPACITY, 1 << (length + tokens).bit_length() >> 3)
-    _move(layers, form, length, math.ceil((length + tokens) / step) * step)
-    return layers
-
-
-def dynamic_layer(cache: Any, index: int, tokens: int) -> Any:
-    """That layer, if updating the cache with so many tokens would only append to it."""
+def extent_for(cache: Any, part: slice, tokens: int) -> Extent | None:
+    """Of these layers, if they are alike, and an update would only append to each."""
     if type(cache).update is not Cache.update or "update" in vars(cache) or cache.offloading:
         return None
-    layer: Any = cache.layers[index] if 0 <= index < len(cache.layers) else None
-    if type(layer) not in _GROWING or "update" in vars(layer) or not layer.is_initialized:
+    contents = {_contents(each, tokens) for each in cache.layers[part]}
+    if len({each[:2] for each in contents}) != 1:
         return None
-    is_full = layer.is_sliding and layer.cumulative_length + tokens >= layer.sliding_window
-    return None if is_full else layer
+    form, length, capacity = contents.pop()
+    if not (form and length):
+        return None
+    if not contents and length + tokens <= capacity:
+        return Extent(form, length, capacity, True)
+    step = max(LEAST_CAPACITY, 1 << (length + tokens).bit_length() >> 3)
+    return Extent(form, length, math.ceil((length + tokens) / step) * step, False)
 
 
-def _grows(layer: object) -> bool:
-    """isinstance() is slow with an abstract base class."""
-    return type(layer) in (GrowingLayer, GrowingWindow)
+def make_room(layers: list[Any], extent: Extent) -> list[Room]:
+    if not extent.has_room:
+        _move(layers, *extent[:3])
+    return [each.room for each in layers]
 
 
-def _contents(layer: Any) -> tuple[Form | None, int, int]:
-    keys, values = _tokens(layer)
-    form = Form.of(keys, values)
-    return form, keys.shape[2] if form else 0, layer.get_seq_length()
+def _contents(layer: Any, tokens: int) -> tuple[Form | None, int, int]:
+    """Its form, length and capacity. It has no form if it would do more than append the tokens."""
+    kind = type(layer)  # isinstance() is slow with an abstract base class.
+    if kind not in _GROWING or "update" in vars(layer) or not layer.is_initialized:
+        return None, 0, 0
+    # Assisted decoding may crop a window by a tensor, and leave its length as one.
+    length = int(layer.get_seq_length())
+    if layer.is_sliding and length + tokens >= layer.sliding_window:
+        return None, 0, 0
+    if kind is _GROWING[kind]:
+        return layer.room.form, length, layer.room.capacity
+    form = Form.of(layer.keys, layer.values)
+    return form if form and layer.keys.shape[2] == length else None, length, 0
 
 
 def _tokens(layer: Any) -> tuple[Tensor, Tensor]:
-    return layer.tokens() if _grows(layer) else (layer.keys, layer.values)
+    return layer.tokens() if isinstance(layer, GrowingLayer) else (layer.keys, layer.values)
 
 
 def _move(layers: list[Any], form: Form, length: int, capacity: int) -> None:

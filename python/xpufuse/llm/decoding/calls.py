@@ -1,9 +1,15 @@
-"""Splits a block's arguments into those that a recording takes, and those it is made for."""
+"""Splits a call's arguments into those that a recording takes, and those it is made for."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from xpufuse.runtime.autocast import autocast_dtype
+from xpufuse.runtime.backends import Backend
+from xpufuse.runtime.torch_internals import FakeTensor
+from xpufuse.switches import switches
 
 # A mask is [batch, heads, queries, keys], and there are more keys at every step.
 MASK_RANK = 4
@@ -15,7 +21,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Unrecognised(Exception):
-    """The block, or this call of it, does something that a recording would not repeat."""
+    """The module, or this call of it, does something that a recording would not repeat."""
 
 
 def describe(values: Iterable[Any], tokens: int, inputs: list[Any]) -> tuple[object, ...]:
@@ -23,7 +29,7 @@ def describe(values: Iterable[Any], tokens: int, inputs: list[Any]) -> tuple[obj
     facts: list[object] = []
     for value in values:
         kind = type(value)
-        if kind is Tensor:
+        if kind is Tensor or kind is FakeTensor:
             if value.is_neg():
                 raise Unrecognised("it is given a lazily negated tensor")
             inputs.append(value)
@@ -38,6 +44,18 @@ def describe(values: Iterable[Any], tokens: int, inputs: list[Any]) -> tuple[obj
         else:
             raise Unrecognised(f"it is given a {kind.__name__}")
     return tuple(facts)
+
+
+def settings_for(x: Tensor, backend: Backend) -> tuple[object, ...]:
+    """All those on which the choice of kernels, or their arithmetic, depends."""
+    return (
+        backend.stream(x),
+        autocast_dtype(x),
+        torch.get_default_dtype(),
+        switches.force_kernels,
+        len(backend.retired),
+        backend.review("linear", ("split", None)),  # Which shows TF32 and split_fp32.
+    )
 
 
 def open_shape(shape: Sequence[int], tokens: int) -> tuple[int | str, ...]:

@@ -7,7 +7,6 @@ thread.
 
 import _thread
 import contextvars
-import gc
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -16,11 +15,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from xpufuse.runtime.collector import paused_collector
 from xpufuse.runtime.torch_internals import DeviceContext, fake_mode, function_modes
 
 T = TypeVar("T")
 
 _one_at_a_time = threading.Lock()
+_is_isolated = contextvars.ContextVar("is_isolated", default=False)
 
 
 def has_foreign_mode() -> bool:
@@ -30,6 +31,8 @@ def has_foreign_mode() -> bool:
 
 def isolated(work: Callable[[], T], device: torch.device) -> T:
     """With this thread's settings for the device, and no gradients."""
+    if _is_isolated.get():  # A block's recording, within the whole model's.
+        return work()
     wanted = [partial(_collected, work, _settings(device))]
     outcomes: list[Any] = []
     running, ended = threading.Lock(), threading.Lock()
@@ -84,11 +87,8 @@ def _settings(device: torch.device) -> list[Callable[[], AbstractContextManager[
 def _collected(work: Callable[[], T], settings: list[Callable[[], Any]]) -> T:
     """Graphs are cycles that hold weights. With collection paused they stay in the youngest
     generation, where they are cheap to find, and no finalizer passes for the block's own code."""
-    with _one_at_a_time, ExitStack() as stack:
-        if gc.isenabled():
-            gc.disable()
-            stack.callback(gc.enable)
-        stack.callback(gc.collect, 0)
+    _is_isolated.set(True)
+    with _one_at_a_time, paused_collector(then_collect=0), ExitStack() as stack:
         stack.callback(_leave_fake_mode)
         for setting in settings:
             stack.enter_context(setting())

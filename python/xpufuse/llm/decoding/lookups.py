@@ -1,5 +1,5 @@
-"""What a block's Python can read besides its own attributes: globals, closures, classes' attributes
-and all that they hold. A recording is good only while those stay the same."""
+"""What a module's Python can read: its attributes, globals, closures, classes' attributes and all
+that they hold. A recording is good only while those stay the same."""
 
 import copy
 import enum
@@ -8,61 +8,53 @@ import numbers
 import operator
 import re
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from types import CellType, CodeType, FunctionType, ModuleType, NoneType
 from typing import Any
 
 from torch import Tensor, nn
 
 from xpufuse.llm.decoding.calls import Unrecognised
-from xpufuse.llm.decoding.hooks import COLLECTING_MODULE
+from xpufuse.llm.weights import QuantizedWeight
 
+# Where transformers keeps the hooks that collect hidden states and attention weights.
+COLLECTING_MODULE = "transformers.utils.output_capturing"
 # Their code keeps no state that a recording's key leaves out.
 _TRUSTED = re.compile(rf"(torch|xpufuse|logging|warnings|typing|{COLLECTING_MODULE})\b")
-_VALUES = (NoneType, numbers.Number, str, bytes, enum.Enum, range, slice, re.Pattern, Tensor)
-_INTRINSIC = {"__dict__", "__name__", "__class__"}
+_VALUES = (NoneType, numbers.Number, str, bytes, enum.Enum, range, slice, re.Pattern)
+_INTRINSIC = {"__dict__", "__name__", "__class__", "__dataclass_fields__"}
+HOOKS = "_forward_hooks", "_forward_pre_hooks"
+# Hooks for backward passes and checkpoints, and the like.
+_IRRELEVANT = vars(nn.Module()).keys() - HOOKS
 _MOST_ITEMS = 1000
 _MISSING = object()
 
+# What a snapshot is to watch, each by a key that spares duplicates: a container, a weight, a
+# function's result, a dict and a key, or an object and an attribute's name.
+Reads = dict[Hashable, Any]
 
+
+@cache
 def is_trusted(module: object) -> bool:
     return isinstance(module, str) and _TRUSTED.match(module) is not None
-
-
-@dataclass(frozen=True)
-class Reads:
-    """Each by a key that spares duplicates."""
-
-    containers: dict[int, Any] = field(default_factory=dict)
-    # A dict and a key, or an object and an attribute's name.
-    bindings: dict[Hashable, tuple[Any, str]] = field(default_factory=dict)
-    getters: dict[int, Callable[[], object]] = field(default_factory=dict)
-
-    def __or__(self, other: "Reads") -> "Reads":
-        return Reads(
-            self.containers | other.containers,
-            self.bindings | other.bindings,
-            self.getters | other.getters,
-        )
 
 
 class Lookups:
     """Attributes are followed only by the names that the code so far has used."""
 
-    def __init__(self, containers: Iterable[Any]) -> None:
-        """The containers are the block's own."""
-        self.reads = Reads()
-        self._copies = {id(each): (each, copy.copy(each)) for each in containers}
+    def __init__(self, start: object) -> None:
+        self.reads: Reads = {}
+        self._copies: dict[int, tuple[Any, Any]] = {}
         self._attributes: list[tuple[Any, str, object]] = []
-        self._names = {"forward", "__call__"}
+        self._names = {"forward", "__call__", "config", "_modules", "_parameters", "_buffers"}
         self._owners: list[Any] = []
         self._seen: dict[int, object] = {}
         self._codes: set[CodeType] = set()
         self._functions: dict[CodeType, list[FunctionType]] = {}
+        self.add(start)
 
     def add_code(self, code: CodeType, scope: dict[str, Any], used: Iterable[str]) -> None:
         """Before it runs. `used` names its globals."""
@@ -100,6 +92,11 @@ class Lookups:
         return bool(containers or attributes)
 
     def _parts_of(self, value: Any) -> list[Any]:
+        if isinstance(value, QuantizedWeight):
+            self._bind(value, "__dict__")  # swap_tensors gives it another.
+        if isinstance(value, Tensor):
+            self.reads[id(value)] = value
+            return [vars(value)] if isinstance(value, QuantizedWeight) else []
         if isinstance(value, FunctionType):
             self._functions.setdefault(value.__code__, []).append(value)
             if value.__code__ in self._codes:
@@ -112,21 +109,34 @@ class Lookups:
             self._add_container(value)
             return [*value.values()] if isinstance(value, dict) else [*value]
         if isinstance(value, ContextVar):
-            get = self.reads.getters[id(value)] = partial(value.get, _MISSING)
+            get = self.reads[id(value)] = partial(value.get, _MISSING)
             return [get()]
         if isinstance(value, partial):
             return [value.func, value.args, value.keywords]
-        if is_trusted(type(value).__module__) and not isinstance(value, nn.Module):
+        if isinstance(value, nn.Module):
+            self._add_module(value)
+        elif is_trusted(type(value).__module__):
             return []
         if hasattr(type(value), "__get__") or hasattr(type(value), "__self__"):
             return [getattr(value, name, None) for name in ("__self__", "__func__", "fget")]
         if type(value).__dictoffset__ and not isinstance(value, threading.local):
             self._add_container(vars(value))
             self._add_owner(value)
-            return [type(value), *(value.children() if isinstance(value, nn.Module) else ())]
+            return [type(value)]
         if callable(value) or type(value) in (object, type(...), type(NotImplemented)):
             return []
         raise Unrecognised(f"it uses a {type(value).__name__}, whose changes would go unseen")
+
+    def _add_module(self, module: nn.Module) -> None:
+        for child in module.children():
+            self._bind(child, "__class__")
+        for name, each in vars(module).items():  # Code may get at these by names that it computes.
+            if (
+                isinstance(each, dict | list)
+                and name not in _IRRELEVANT
+                and len(each) <= _MOST_ITEMS
+            ):
+                self._add_container(each)
 
     def _add_owner(self, owner: Any) -> None:
         if owner is not nn.Module and getattr(owner, "__module__", None) != "builtins":
@@ -158,7 +168,7 @@ class Lookups:
                 self.add(cell.cell_contents)
 
     def _bind(self, owner: object, name: str) -> None:
-        self.reads.bindings[id(owner), name] = owner, name
+        self.reads[id(owner), name] = owner, name
 
     def _add_container(self, container: Any) -> None:
         if len(container) > _MOST_ITEMS:
@@ -168,9 +178,9 @@ class Lookups:
         original = copy.copy(container)
         self._copies[id(container)] = container, original
         if isinstance(container, set):
-            self.reads.getters[id(container)] = partial(operator.eq, container, original)
+            self.reads[id(container)] = partial(operator.eq, container, original)
         else:
-            self.reads.containers[id(container)] = container
+            self.reads[id(container)] = container
 
 
 def _namespace(owner: type | ModuleType) -> Any:

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from xpufuse import functional
-from xpufuse.graph.effects import may_draw
-from xpufuse.graph.nodes import example, spelling
+from xpufuse.graph.nodes import example
 from xpufuse.graph.passes.attention import unrepeated
 from xpufuse.llm.decoding.cache import Form, update_cache
 from xpufuse.llm.decoding.calls import is_mask
@@ -22,11 +21,14 @@ from xpufuse.llm.decoding.segments import ATTENTIONS, function_of
 class Pages(NamedTuple):
     """Stands for the cache. Each sequence has one block, as long as the room."""
 
-    keys: Tensor
-    values: Tensor
+    memory: list[Tensor]  # Each layer's keys, and then its values.
     slots: Tensor
     lengths: Tensor
     block_tables: Tensor
+
+    def first_slot(self) -> Tensor:
+        """Which is the cache's length before the call."""
+        return self.slots[0]
 
 
 class Static(NamedTuple):
@@ -45,17 +47,17 @@ def make_static(graph: Graph) -> Static | None:
         len(updates) > 1
         or any(each is not None for each in rest)
         or _layout(result) != _layout(x)
-        or not all(_repeats(node, example(x).device) for node in graph.nodes)
+        or not stays_on(example(x).device, graph)
         or (attentions := _readers_of_keys(graph)) is None
     ):
         return None
     form = None
     for update in updates:
-        cache, key, value = update.args[:3]
+        cache, key, value, index = update.args[:4]
         form = Form.of(example(key), example(value))
         if form is None or example(key).shape[::2] != example(x).shape[:2]:
             return None
-        update.target, update.args, update.kwargs = _write, (cache, key, value), {}
+        update.target, update.args, update.kwargs = _write, (cache, key, value, index), {}
         for node in attentions:
             if node.kwargs.get("attn_mask") is None:
                 node.target, node.args = _attend, (cache, *node.args)
@@ -64,10 +66,11 @@ def make_static(graph: Graph) -> Static | None:
     return Static(function_of(graph), form, tuple(rest) if isinstance(returned, tuple) else None)
 
 
-def _write(pages: Pages, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def _write(pages: Pages, key: Tensor, value: Tensor, index: int) -> list[Tensor]:
     key, value = (each.transpose(1, 2).flatten(0, 1) for each in (key, value))
-    functional.write_paged_cache(key, value, pages.keys, pages.values, pages.slots)
-    return pages.keys, pages.values
+    keys, values = stored = pages.memory[2 * index : 2 * index + 2]
+    functional.write_paged_cache(key, value, keys, values, pages.slots)
+    return stored
 
 
 def _attend(pages: Pages, query: Tensor, keys: Tensor, values: Tensor, scale: Any) -> Tensor:
@@ -82,13 +85,9 @@ def _layout(node: Any) -> object:
     return isinstance(value, Tensor) and (value.shape, value.dtype)
 
 
-def _repeats(node: Node, device: object) -> bool:
-    """Whether the node runs on the device alone, and may run ahead of its turn."""
-    if node.target in ATTENTIONS:
-        return not node.kwargs.get("dropout_p")
-    value = example(node)
-    is_elsewhere = isinstance(value, Tensor) and value.device != device
-    return not (is_elsewhere or ((spelling(node) or "producer" in node.meta) and may_draw(node)))
+def stays_on(device: object, graph: Graph) -> bool:
+    values = map(example, graph.nodes)
+    return all(each.device == device for each in values if isinstance(each, Tensor))
 
 
 def _readers_of_keys(graph: Graph) -> list[Node] | None:
@@ -104,7 +103,7 @@ def _readers_of_keys(graph: Graph) -> list[Node] | None:
         if (
             [heads[0] or key, heads[1] or value] == stored
             and len({example(each).dtype for each in (node, *node.args)}) == 1
-            and not node.kwargs.get("is_causal")
+            and not (node.kwargs.get("is_causal") or node.kwargs.get("dropout_p"))
             and example(query).shape[:1] == example(key).shape[:1]
             and (example(query).shape[2:-1] == (1,) if mask is None else mask in masks)
         ):

@@ -1,15 +1,15 @@
-"""Turns one call of a block into a graph like Dynamo's, in a few milliseconds.
+"""Turns one call of a module into a graph like Dynamo's, in a few milliseconds.
 
-The block runs on tensors without data, so it changes nothing, and cannot branch on a value. What
+The module runs on tensors without data, so it changes nothing, and cannot branch on a value. What
 depends on the number of tokens or keys is run with two counts, which shows the sizes that follow.
 """
 
 import logging
 import operator
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,12 +19,19 @@ from torch.overrides import TorchFunctionMode
 
 from xpufuse.graph.nodes import example, is_in_place
 from xpufuse.llm.decoding.cache import update_cache
-from xpufuse.llm.decoding.calls import Unrecognised, map_inputs, open_shape
+from xpufuse.llm.decoding.calls import Call, Unrecognised, map_inputs, open_shape
 from xpufuse.llm.decoding.following import Follower
+from xpufuse.llm.decoding.lookups import Lookups
 from xpufuse.llm.decoding.stand_ins import COUNTS, CacheStandIn, Length
+from xpufuse.llm.decoding.state import ModuleState
 from xpufuse.llm.weights import QuantizedWeight
 from xpufuse.runtime.eligibility import PLAIN_TYPES
-from xpufuse.runtime.torch_internals import FakeTensorMode, TensorBase, no_torch_function
+from xpufuse.runtime.torch_internals import (
+    FakeTensor,
+    FakeTensorMode,
+    TensorBase,
+    no_torch_function,
+)
 
 # Each call that a block made, and what it got back.
 Log = list[tuple[object, Any]]
@@ -33,6 +40,7 @@ _SIZES = {"shape", "size"}
 _FACTS = {
     *("dtype", "device", "dim", "ndim", "layout", "requires_grad", "is_floating_point"),
     *("is_cpu", "is_cuda", "is_xpu", "is_meta", "is_nested", "is_sparse"),
+    "_set_grad_enabled",  # As under no_grad(). It gives nothing, and the settings show its effect.
 }
 _FACTS_OF_FIXED_SIZES = {"numel", "__len__", "is_contiguous"}
 _OPERATORS: dict[str, Any] = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
@@ -43,41 +51,47 @@ def varies(node: Node) -> bool:
     return bool(node.meta.get("varies"))
 
 
+class Request(NamedTuple):
+    """For a recording of one call."""
+
+    forward: Callable[..., Any]
+    call: Call
+    tokens: int  # If there are several, their number is left open.
+    key: object  # Two modules can share a graph only if this is the same.
+    state: ModuleState  # From then on, it watches what the code has read.
+    settings: Callable[[], object]  # They must not change during the call.
+
+
 class Tracer(TorchFunctionMode):
-    """The graph takes the call's inputs and then `constants`: the block's own tensors, which have
-    the ids in `own`, and its place in the cache.
+    """The graph takes the call's inputs and then `constants`: the module's own tensors, and its
+    place in the cache.
 
     Given the log of another block, it only checks that this one makes the same calls.
     """
 
-    def __init__(
-        self,
-        own: Container[int],
-        follower: Follower,
-        settings: Callable[[], object],
-        is_prompt: bool,
-        like: Log | None,
-    ) -> None:
-        """`settings` must not change. A prompt's keys are those of its own tokens."""
+    def __init__(self, request: Request, is_prompt: bool = False, like: Log | None = None) -> None:
+        """A prompt's keys are those of its own tokens."""
         super().__init__()
         self.graph, self.fake_mode = Graph(), FakeTensorMode()
         self.log: Log = []
         self.constants: list[Any] = []
-        self._own, self._follower, self._like = own, follower, like
-        self._settings, self._first_settings = settings, settings()
+        self._lookups = Lookups(request.forward)
+        self._follower, self._like = Follower(self._lookups), like
+        self._settings, self._first_settings = request.settings, request.settings()
         self._key_count = "tokens" if is_prompt else "keys"
         self._placeholders: list[Node] = []
         self._inputs = 0
         self._ordinals: dict[int, int] = {}
         self._nodes: dict[int, Node] = {}
         self._twins: dict[Node, Any] = {}  # The values with the second counts, where they differ.
+        self._trace(request.forward, *request.call, request.tokens)
+        request.state.watch(self._lookups.reads)
 
-    def trace(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-        add_input = partial(self._add_input, args[0].shape[1])
-        args, values = map_inputs(add_input, (args, tuple(kwargs.values())))
+    def _trace(self, forward: Any, args: Any, kwargs: dict[str, Any], tokens: int) -> None:
+        args, values = map_inputs(partial(self._add_input, tokens), (args, tuple(kwargs.values())))
         with self, _quiet(), self._follower.following():
             out = forward(*args, **dict(zip(kwargs, values, strict=True)))
-        if type(out) not in (tuple, type(args[0])):
+        if type(out) not in (tuple, FakeTensor):
             raise Unrecognised(f"it returns a {type(out).__name__}")
         self._logged("output", out, lambda: self.graph.output(map_inputs(self._argument, out)))
 
@@ -86,10 +100,14 @@ class Tracer(TorchFunctionMode):
             name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
             if name in _FACTS:
                 return func(*args, **kwargs or {})
-            if name not in _SIZES and self._settings() != self._first_settings:
-                raise Unrecognised("it switches a setting, such as autocast")
+            if name not in _SIZES:
+                self._check_settings()
             given = args, kwargs or {}
             return self._logged(func, given, partial(self._add_call, func, name, given))
+
+    def _check_settings(self) -> None:
+        if torch.is_grad_enabled() or self._settings() != self._first_settings:
+            raise Unrecognised("it switches a setting, such as autocast")
 
     def _logged(self, function: object, given: Any, add: Callable[[], Any]) -> Any:
         call = function, repr(map_aggregate(given, self._name))
@@ -109,7 +127,7 @@ class Tracer(TorchFunctionMode):
             return "length", id(value.source), value.dim
         if not isinstance(value, Tensor):
             return value
-        if id(value) not in self._own:
+        if id(value) not in self._lookups.reads:
             return "tensor", id(value)
         if id(value) not in self._ordinals:
             self._ordinals[id(value)] = len(self.constants)
@@ -121,12 +139,15 @@ class Tracer(TorchFunctionMode):
     def _add_input(self, tokens: int, value: Any) -> Any:
         place, self._inputs = self._inputs, self._inputs + 1
         if not isinstance(value, Tensor):
-            self._placeholder(place).meta["varies"] = True
-            return CacheStandIn(type(value), place, partial(self._update_cache, place))
+            return self._stand_in(value, place)
         shape = open_shape(value.shape, tokens)
         return self._logged(
             "input", (), lambda: self._bind(self._placeholder(place), *self._fakes(value, shape))
         )
+
+    def _stand_in(self, cache: object, place: int) -> Any:
+        self._placeholder(place).meta["varies"] = True
+        return CacheStandIn(type(cache), place, partial(self._update_cache, place))
 
     def _argument(self, value: Any) -> Any:
         if type(value) is CacheStandIn:
@@ -139,7 +160,10 @@ class Tracer(TorchFunctionMode):
         if not isinstance(value, Tensor):
             return value
         if id(value) not in self._nodes:
-            if id(value) not in self._own or type(value) not in (*PLAIN_TYPES, QuantizedWeight):
+            if id(value) not in self._ordinals or type(value) not in (
+                *PLAIN_TYPES,
+                QuantizedWeight,
+            ):
                 raise Unrecognised(f"it uses a {type(value).__name__} that is not a plain weight")
             node = self._placeholder(self._inputs + self._ordinals[id(value)])
             node.meta["is_quantized"] = isinstance(value, QuantizedWeight)
