@@ -57,7 +57,6 @@ void bind_cache(const nb::module_& module) {
   nb::class_<Cache>(module, "Cache", nb::type_slots(slots.data()), nb::is_weak_referenceable())
       .def(nb::init<nb::object, Ambient&, bool>(), nb::keep_alive<1, 3>())
       .def_ro("plans", &Cache::plans)
-      .def_ro("runs", &Cache::runs)
       .def("call", &Cache::call)
       .def("clear", &Cache::clear);
 }

@@ -244,7 +244,7 @@ def test_one_plan_serves_every_value_of_a_number(name):
             for f, dtype in zip(NUMBERS[name], (torch.float32, torch.float64), strict=True)
         )
         torch.testing.assert_close(ours, exact, check_dtype=False, rtol=1e-4, atol=1e-4)
-        plans.append(count_plans()[0])
+        plans.append(count_plans())
     assert plans == [2, 2, 2]
 
 
@@ -285,11 +285,11 @@ def test_calls_that_never_repeat_stop_being_recorded_and_the_cache_is_bounded():
     function, x = prepared(lambda x, n, k: x * (1 - n) * k), torch.ones(1)
     for step in range(200):
         function(x, step / 7, 1)
-    assert count_plans()[0] <= 16
+    assert count_plans() <= 16
     for size in range(5000):
         for _ in range(3):
             function(x, 0.0, size)
-    assert 2000 < count_plans()[0] <= _plans.MOST_PLANS
+    assert 2000 < count_plans() <= _plans.MOST_PLANS
 
 
 def test_a_call_that_reads_a_value_runs_its_python_every_time():

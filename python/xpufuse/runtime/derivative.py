@@ -16,6 +16,10 @@ from xpufuse.runtime.plans import prepared
 from xpufuse.runtime.recorder import deciding, each_time, nesting, setting
 from xpufuse.runtime.saving import with_stand_ins
 
+# A registered operator's backward chooses when it runs. In a choice's place it may have an
+# objection, after which only the reference will do.
+Chosen = Choice | str | None
+
 
 class Derivative:
     """An autograd.Function, which returns the outputs and the intermediate values."""
@@ -23,7 +27,7 @@ class Derivative:
     def __init__(self, operator: Operator[Any]) -> None:
         self.operator = operator
         self.differentiable = operator.outputs + operator.intermediates
-        methods = {"forward": staticmethod(_forward), "backward": staticmethod(self._backward)}
+        methods = {"forward": staticmethod(_forward), "backward": staticmethod(self.backward)}
         function = type(f"xpufuse::{operator.name}", (torch.autograd.Function,), methods)
         # Function.apply's Python half serves only torch.func, whose calls never get this far.
         base: Any = super(torch.autograd.Function, function)
@@ -50,37 +54,29 @@ class Derivative:
     def remember(
         self,
         ctx: Any,
-        chosen: Choice | None,
+        chosen: Chosen,
         args: Any,
         results: Tensors,
         saved: Tensors,
         unused: Tensors = (),
     ) -> None:
-        """With nothing chosen, the registered backward operator chooses when it runs."""
         constant = [results[at] for at in self.operator.constant_outputs(ctx.needs_input_grad)]
         unused = *unused, *(each for each in constant if each is not None)
         # Like PyTorch's sum, a call that keeps nothing can run backward without retain_graph.
         nothing = saved if all(each is None for each in saved) else None
         _remember(ctx, chosen, self.operator.options(args), saved, nothing, unused)
 
-    def _backward(self, ctx: Any, *arrived: Tensor | None) -> Tensors:
-        needs = ctx.needs_input_grad[:-1]
-        gradients = self._gradients if torch.is_grad_enabled() else self._prepared
-        saved = self._saved(ctx, needs, arrived)
-        return *gradients(ctx.chosen, ctx.options, needs, saved, arrived), None
-
-    def registered_backward(self, ctx: Any, arrived: Tensors, objection: str | None) -> Gradients:
-        needs = ctx.needs_input_grad[: self.operator.tensors]
-        arrived = arrived[: self.differentiable]
-        saved = self._saved(ctx, needs, arrived)
-        return self._gradients(None, ctx.options, needs, saved, arrived, objection)
-
-    def _saved(self, ctx: Any, needs: Needs, arrived: Tensors) -> Any:
-        """Autograd objects to freed or overwritten tensors only if they are asked for."""
-        is_usual = ctx.chosen is not None and arrived[0] is not None
-        if not is_usual and self._without_saved(needs, arrived) is not None:
-            return ()
-        return ctx.saved_tensors if ctx.nothing_saved is None else ctx.nothing_saved
+    def backward(self, ctx: Any, *arrived: Tensor | None) -> Tensors:
+        """Of both kinds of call. After their tensors come _run(), or the options and `training`."""
+        is_eager, arrived = isinstance(ctx.chosen, Choice), arrived[: self.differentiable]
+        needs = ctx.needs_input_grad[: -1 if is_eager else self.operator.tensors]
+        saved = ()
+        # Autograd objects to freed or overwritten tensors only if they are asked for.
+        if (is_eager and arrived[0] is not None) or self._without_saved(needs, arrived) is None:
+            saved = ctx.saved_tensors if ctx.nothing_saved is None else ctx.nothing_saved
+        gradients = self._prepared if is_eager and not torch.is_grad_enabled() else self._gradients
+        found = gradients(ctx.chosen, ctx.options, needs, saved, arrived)
+        return *found, *[None] * (1 if is_eager else len(ctx.options) + 1)
 
     def _needed(self, needs: Needs, arrived: Tensors) -> Needs:
         """Backward has no use for a residual that was added last."""
@@ -96,13 +92,7 @@ class Derivative:
         return found
 
     def _gradients(
-        self,
-        chosen: Choice | None,
-        options: tuple[Any, ...],
-        wanted: Needs,
-        tensors: Tensors,
-        arrived: Tensors,
-        objection: str | None = None,
+        self, chosen: Chosen, options: Any, wanted: Needs, tensors: Tensors, arrived: Tensors
     ) -> Gradients:
         """One for each tensor, the residual included."""
         operator, found = self.operator, self._without_saved(wanted, arrived)
@@ -112,7 +102,7 @@ class Derivative:
             args, saved = operator.restored(tensors, options, arrived)
             found = [None] * len(needs)
             if any(each is not None for each in grads):
-                found = self._of_inputs(chosen, args, saved, grads, needs, objection)
+                found = self._of_inputs(chosen, args, saved, grads, needs)
             # Only a second derivative sends a gradient to an intermediate value.
             if any(each is not None for each in of_intermediates):
                 with torch.autocast(args[0].device.type, enabled=False):
@@ -121,15 +111,10 @@ class Derivative:
         return [*found, grads[0] if wanted[-1] else None] if operator.adds_residual else found
 
     def _of_inputs(
-        self,
-        chosen: Choice | None,
-        args: Any,
-        saved: Tensors,
-        grads: Tensors,
-        needs: Needs,
-        objection: str | None,
+        self, chosen: Chosen, args: Any, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
         operator, given = self.operator, [each for each in grads if each is not None]
+        objection = chosen if isinstance(chosen, str) else None
         if torch.is_grad_enabled():
             objection = "the backward pass is itself differentiated"
         objection = objection or why_transformed()
@@ -140,7 +125,7 @@ class Derivative:
         if why_not_plain(given) or not all(map(torch_internals.has_storage, given)):
             objection = objection or _NOT_PLAIN
 
-        if chosen and not objection:
+        if isinstance(chosen, Choice) and not objection:
             is_last = not setting(torch_internals.retains_graph)
             args = operator.for_last_backward(args) if is_last else args
             return run_backward(operator, chosen, args, saved, grads, needs)
@@ -159,7 +144,7 @@ def _forward(ctx: Any, *inputs: Any) -> Any:
 
 @each_time
 def _remember(
-    ctx: Any, chosen: Any, options: Any, saved: Tensors, nothing: Tensors | None, unused: Tensors
+    ctx: Any, chosen: Chosen, options: Any, saved: Tensors, nothing: Tensors | None, unused: Tensors
 ) -> None:
     ctx.chosen, ctx.options, ctx.nothing_saved = chosen, options, nothing
     ctx.set_materialize_grads(False)

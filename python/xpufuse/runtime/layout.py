@@ -43,14 +43,14 @@ def _format(tensor: Tensor, channels_last: bool) -> torch.memory_format:
     return _CHANNELS_LAST[tensor.ndim] if channels_last else torch.contiguous_format
 
 
-def dense_strides(shape: Sequence[int], channels_last: bool) -> tuple[int, ...]:
+def dense_strides(
+    shape: Sequence[int], channels_last: bool, order: Sequence[int] | None = None
+) -> tuple[int, ...]:
+    """They may follow a memory_order(), with dense rows."""
     rank = len(shape)
-    return _strides_in_order(shape, (0, *range(2, rank), 1) if channels_last else range(rank))
-
-
-def _strides_in_order(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    strides, stride = [1] * len(shape), 1
-    for dim in reversed(order):
+    dims = (0, *range(2, rank), 1) if channels_last else range(rank)
+    strides, stride = [1] * rank, 1
+    for dim in reversed(dims if order is None else (*order, rank - 1)):
         strides[dim] = stride
         stride *= shape[dim] or 1
     return tuple(strides)
@@ -64,14 +64,9 @@ def empty(
     dtype: torch.dtype | None = None,
     order: Sequence[int] | None = None,
 ) -> Tensor:
-    """An uninitialised tensor on the device of `like`, and by default of its dtype.
-
-    It may follow a memory_order(), with dense rows.
-    """
+    """An uninitialised tensor on the device of `like`, and by default of its dtype."""
     like = like if dtype is None or dtype == like.dtype else like.new_empty(0, dtype=dtype)
-    strides = dense_strides(shape, channels_last)
-    if order is not None:
-        strides = _strides_in_order(shape, (*order, len(order)))
+    strides = dense_strides(shape, channels_last, order)
     if backend is None:
         return like.new_empty_strided(shape, strides)
     return backend.empty(like, shape, strides)

@@ -86,7 +86,5 @@ def forget_plans() -> None:
         cache.clear()
 
 
-def count_plans() -> tuple[int, int]:
-    """How many plans are kept, and how many calls plans have served."""
-    caches = list(_caches)
-    return sum(each.plans for each in caches), sum(each.runs for each in caches)
+def count_plans() -> int:
+    return sum(each.plans for each in list(_caches))

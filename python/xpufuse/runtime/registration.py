@@ -63,7 +63,7 @@ def register_forward(operator: Operator[Any], derivative: Derivative) -> Any:
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any, **_: Any) -> None:
         results = (output,) if isinstance(output, Tensor) else output
-        ctx.objection = None if inputs[-1] else "the forward pass was traced without gradients"
+        objection = None if inputs[-1] else "the forward pass was traced without gradients"
         args, present = operator.arguments(*inputs[:-1]), without_stand_ins(results)
         unused = [
             each
@@ -71,17 +71,15 @@ def register_forward(operator: Operator[Any], derivative: Derivative) -> Any:
             if at >= derivative.differentiable or present[at] is None
         ]
         # After an objection, backward starts again from the arguments.
-        saved = (operator if ctx.objection else derivative).to_save(args, present)
-        derivative.remember(ctx, None, args, present, saved, (*unused,))
-
-    def differentiate(ctx: Any, *grads: Tensor | None) -> Tensors:
-        found = derivative.registered_backward(ctx, grads, ctx.objection)
-        return *found, *[None] * (len(ctx.options) + 1)
+        saved = (operator if objection else derivative).to_save(args, present)
+        derivative.remember(ctx, objection, args, present, saved, (*unused,))
 
     parameters = *_parameters(operator), "bool training"
     results = ", ".join(["Tensor"] * (operator.outputs + operator.saved))
     op = _define(operator.name, parameters, f"({results})", real, fake)
-    torch.library.register_autograd(op, differentiate, setup_context=setup_context, lib=_library)
+    torch.library.register_autograd(
+        op, derivative.backward, setup_context=setup_context, lib=_library
+    )
     return partial(op, revision=REVISION)
 
 

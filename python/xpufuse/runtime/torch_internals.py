@@ -68,6 +68,7 @@ _CALL = nn.Module._call_impl.__code__
 # The ids of the code that calls a module's forward. With hooks, that is a function in _call_impl.
 FORWARD_CALLERS = {id(each) for each in (_CALL, *_CALL.co_consts) if isinstance(each, CodeType)}
 _top_saved_tensors_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+_sdpa_order = getattr(_C, "_get_sdp_priority_order", list)
 
 AUTOCAST_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key(
     "aten::rms_norm", "AutocastCUDA"
@@ -76,14 +77,11 @@ AUTOCAST_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key(
 # What each call gives unless something follows or transforms PyTorch's calls.
 UNWATCHED = (
     ((torch._C._len_torch_function_stack, ()), 0),
+    ((dispatch_mode_count, ()), 0),
     ((getattr, (forward_ad, "_current_level")), -1),
 )
 # The same, for those that show in the thread's dispatch keys.
-UNWATCHED_DISPATCH = (
-    ((dispatch_mode_count, ()), 0),
-    ((are_func_transforms_active, ()), False),
-    ((_C._is_tracing, ()), False),
-)
+UNWATCHED_DISPATCH = ((are_func_transforms_active, ()), False), ((_C._is_tracing, ()), False)
 # What a function mode is shown, though it touches no values.
 METADATA: set[object] = {
     is_view,
@@ -242,10 +240,7 @@ def kernel_setting_readers() -> list[Callable[[], object]]:
         "onednn_allow_tf32",
     ]
     readers = [read for name in names if (read := getattr(_C, f"_get_{name}", None))]
-    readers += map(tf32_reader, (True, False))
-    if hasattr(_C, "_get_sdp_priority_order"):
-        readers.append(lambda: tuple(_C._get_sdp_priority_order()))
-    return readers
+    return [*readers, *map(tf32_reader, (True, False)), lambda: tuple(_sdpa_order())]
 
 
 def sdpa_backend(*args: Any, **kwargs: Any) -> int:
@@ -255,10 +250,15 @@ def sdpa_backend(*args: Any, **kwargs: Any) -> int:
 
 def sdpa_settings() -> tuple[Any, ...]:
     """Whether the math path is allowed, and what else sdpa_backend() depends on."""
-    order: object = getattr(_C, "_get_sdp_priority_order", list)()
     kernels = _C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled()
     others = _C._get_cudnn_sdp_enabled(), _C._get_overrideable_sdp_enabled()
-    return _C._get_math_sdp_enabled(), kernels, others, order, _C._get_deterministic_algorithms()
+    return (
+        _C._get_math_sdp_enabled(),
+        kernels,
+        others,
+        _sdpa_order(),
+        _C._get_deterministic_algorithms(),
+    )
 
 
 def prefers_cudnn_sdpa() -> bool:

@@ -44,7 +44,6 @@ class Cache {
       : function_(std::move(function)), ambient_(ambient), keeps_tensors_(keeps_tensors) {}
 
   std::size_t plans = 0;
-  std::size_t runs = 0;  // How many calls a plan has served.
 
   nb::object call(nb::handle arguments, nb::handle keywords) {
     const Memory memory(*this);
@@ -57,7 +56,6 @@ class Cache {
     }
     if (!plan) return prepare(signature, arguments, keywords);
     if (plan->steps.empty()) return call_python(arguments, keywords);
-    ++runs;
     return Run(*plan, signature.inputs, memory.buffers->arguments).from(0);
   }
 
