@@ -5,9 +5,11 @@ import gc
 import pytest
 import torch
 from comparing import DEVICE, Subject, accelerator, compare, counting, explained
+from torch import nn
 from training import (
     DROPOUT,
     MLP,
+    ROWS,
     STACK,
     WIDTH,
     Stack,
@@ -74,6 +76,25 @@ def test_a_backward_pass_reuses_what_it_has_read(before, request):
     apart = pooled_by_training()
     request.getfixturevalue("recycling")
     assert pooled_by_training() < apart
+
+
+def test_the_last_activations_share_a_block_that_large_gradients_fit(monkeypatch):
+    monkeypatch.setattr("xpufuse.capture.replay.gradient_room.FEWEST_BYTES", 0)
+    monkeypatch.setattr("xpufuse.capture.replay.gradient_room.LIVE_GRADIENTS", 1)
+    widths = WIDTH, 4 * WIDTH, 2 * WIDTH, WIDTH, WIDTH
+    subject = Subject(lambda: nn.Sequential(*map(nn.Linear, widths, widths[1:])))
+    blocks, empty = [], torch.empty
+
+    def noted(*args, **options):
+        if args == (ROWS * widths[1] * torch.float32.itemsize,):
+            blocks.append(args)
+        return empty(*args, **options)
+
+    model = subject.optimized()
+    model(batch())
+    monkeypatch.setattr(torch, "empty", noted)
+    assert compare(subject, train)["backward"] > 1
+    assert len(blocks) == 1, "in the recording, and in no call after the first"
 
 
 def _after_a_retained_pass(model):

@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
-from xpufuse.runtime.torch_internals import OperatorBase, OpOverloadPacket, is_erased
+from xpufuse.runtime.torch_internals import OperatorBase, OpOverloadPacket, is_erased, tree_leaves
 
 _OWN_MODULES = ("torch", "_operator", "builtins", "math")
 _IN_PLACE_OPERATORS = {
@@ -115,6 +115,12 @@ def example(node: object) -> Any:
 def is_tensor(node: object) -> TypeGuard[Node]:
     value = example(node)
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def bytes_of(node: Node) -> int:
+    """Of its largest tensor, at the sizes that Dynamo saw."""
+    tensors = (each for each in tree_leaves(example(node)) if isinstance(each, Tensor))
+    return max((hint(each.numel()) * each.element_size() for each in tensors), default=0)
 
 
 def is_state(node: Node) -> bool:

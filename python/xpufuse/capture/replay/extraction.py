@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
+from xpufuse.capture.replay.gradient_room import make_gradient_room
 from xpufuse.capture.replay.segment import Segment
 from xpufuse.graph.effects import is_input, memory, storages, writes
 from xpufuse.graph.nodes import example, is_in_place, is_state
@@ -94,6 +95,7 @@ def extract(graph: Graph, nodes: Sequence[Node], device: torch.device) -> None:
         copies[node] = inner.placeholder(node.name)
     for node in nodes:
         copies[node] = inner.node_copy(node, copies.__getitem__)
+    make_gradient_room(inner, device)
     inner.output(tuple(copies[node] for node in outputs))
     segment = Segment(
         GraphModule(nn.Module(), inner), [*map(role, inputs)], device, bool(overwritten)

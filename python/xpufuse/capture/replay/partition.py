@@ -20,7 +20,7 @@ from xpufuse.capture.replay.extraction import (
 from xpufuse.capture.replay.obstacles import why_not_graph, why_not_node
 from xpufuse.graph.effects import is_input, memory, writes
 from xpufuse.graph.escapes import needs_gradient, roots_of
-from xpufuse.graph.nodes import example, hint, is_in_place
+from xpufuse.graph.nodes import bytes_of, example, is_in_place
 from xpufuse.graph.settings import Settings
 from xpufuse.runtime.backends import device_graphs
 
@@ -141,15 +141,15 @@ def _trained_by(node: Node) -> set[Node]:
 
 
 def _bytes(nodes: set[Node]) -> int:
-    return sum(hint(example(each).numel()) * example(each).element_size() for each in nodes)
+    return sum(map(bytes_of, nodes))
 
 
 def _why_not_size(node: Node) -> str | None:
     size = _bytes(_trained_by(node))
     if size <= copies.LARGE_GRADIENT_BYTES:
         return None
-    is_linear = "linear" in node.meta.get("producer", "") and isinstance(example(node), Tensor)
-    if is_linear and _bytes({node}) <= SMALL_OUTPUT * size and size <= MOST_BYTES_OF_A_CALL:
+    is_linear = "linear" in node.meta.get("producer", "")
+    if is_linear and bytes_of(node) <= SMALL_OUTPUT * size and size <= MOST_BYTES_OF_A_CALL:
         return None
     return "its parameters are so large that the device is the slower side"
 
