@@ -109,7 +109,7 @@ def test_adam_refuses_a_sparse_gradient():
 def test_a_compiled_step_is_pytorchs(name, foreach):
     ours, fused = make(xpufuse.optim, name, foreach=foreach)
     theirs, stock = make(torch.optim, name)
-    compiled = torch.compile(lambda: fused.step(), backend="aot_eager")
+    compiled = torch.compile(lambda: fused.step(), backend="aot_eager", fullgraph=True)
     for _ in range(2):
         compiled()
         stock.step()

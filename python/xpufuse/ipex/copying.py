@@ -24,9 +24,7 @@ def copy_both(model: nn.Module, optimizer: Optimizer | None) -> tuple[nn.Module,
     for name in vars(optimizer).keys() - vars(new_optimizer).keys() - {"step"}:
         vars(new_optimizer)[name] = copy.deepcopy(vars(optimizer)[name], copies)
 
-    # Our optimizers' steps always have the scheduler's mark.
-    has_mark = hasattr(optimizer.step, "_wrapped_by_lr_sched")
-    if has_mark and "initial_lr" in optimizer.param_groups[0]:
+    if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
         warnings.warn(
             "ipex.optimize returns a copy of the optimizer, which the existing scheduler does not "
             "reach; make the scheduler afterwards, or pass inplace=True",

@@ -2,6 +2,8 @@
 
 import functools
 import sys
+import weakref
+from collections.abc import Callable
 from typing import Any, cast
 
 from torch.optim import Optimizer
@@ -36,6 +38,8 @@ def adopt(optimizer: Optimizer) -> bool:
     optimizer.__class__ = fused
     optimizer._patch_step_function()
     vars(optimizer).pop("step", None)
+    if hasattr(own_step, "_wrapped_by_lr_sched"):
+        vars(optimizer)["step"] = _step_for_schedulers(optimizer)
     return True
 
 
@@ -87,3 +91,17 @@ def _function_behind(step: Any) -> object:
     if hasattr(step, "_wrapped_by_lr_sched"):
         return step.__wrapped__
     return getattr(step, "__func__", None)
+
+
+def _step_for_schedulers(optimizer: Optimizer) -> Callable[..., Any]:
+    """A step that leaves the marks without which a scheduler warns."""
+    reference, function = weakref.ref(optimizer), type(optimizer).step
+
+    @functools.wraps(function)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        alive: Any = reference()
+        alive._opt_called = True
+        return function(alive, *args, **kwargs)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    return step

@@ -19,15 +19,14 @@ class FusedOptimizer(Optimizer):
 
     _rule_type: ClassVar[type[Rule]]
     _stock: ClassVar[type[Optimizer]]
-    _opt_called = False
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Takes an optional closure, and returns its loss."""
         is_watched = torch.compiler.is_compiling() or is_profiling() or has_step_hooks(self)
         return (_step_with_hooks if is_watched else _step)(self, *args, **kwargs)
 
-    # Or PyTorch would wrap it in the hooks again, and a scheduler to set _opt_called.
-    vars(step).update(hooked=True, _wrapped_by_lr_sched=True)
+    # Or PyTorch would wrap it in the hooks again.
+    vars(step)["hooked"] = True
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none or torch.compiler.is_compiling() or is_profiling():
@@ -52,7 +51,6 @@ def _step(optimizer: FusedOptimizer, closure: Callable[[], Any] | None = None) -
     else:
         for group in optimizer.param_groups:
             step_group(optimizer._rule_type(optimizer, group), group["params"])
-    optimizer._opt_called = True  # Without this, a scheduler warns.
     return loss
 
 
