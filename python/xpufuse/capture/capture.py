@@ -16,7 +16,7 @@ from torch import nn
 from xpufuse.capture import dynamo
 from xpufuse.capture.backend import xpufuse
 from xpufuse.capture.checkpoints import oldest_graph_first
-from xpufuse.capture.tracing import Abandoned, Watch, current_watch
+from xpufuse.capture.tracing import Abandoned, Watch, current
 from xpufuse.errors import FallbackWarning
 from xpufuse.graph.settings import Settings
 from xpufuse.runtime.torch_internals import is_recomputed
@@ -82,7 +82,7 @@ class Capture:
         # Some versions of Dynamo look at a block's number as a cache's stand-in stores it.
         config = CONFIG | {dynamo.FREE_NUMBERS: True} if has_stand_in else CONFIG
         watch = Watch(module, self._entry, self.refusals, split_late, config)
-        token = current_watch.set(watch)
+        outer, current.watch = current.watch, watch
         try:
             result = compiled(module, previous, *args, **kwargs)
         except Abandoned:
@@ -92,7 +92,7 @@ class Capture:
                 self._compiled = None
             raise
         finally:
-            current_watch.reset(token)
+            current.watch = outer
             if watch.cleanup:
                 watch.cleanup.close()
         if watch.failure:

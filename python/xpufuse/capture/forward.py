@@ -14,7 +14,7 @@ from xpufuse import pickles
 from xpufuse.capture import caches, substitution
 from xpufuse.capture.binding import BoundForward
 from xpufuse.capture.capture import ABANDONED, Capture, run_own_code
-from xpufuse.capture.head import Head, current_head
+from xpufuse.capture.head import Head, current
 from xpufuse.capture.idle_regions import IdleCalls, signature_of
 from xpufuse.capture.regions import kind_of, structure_of
 from xpufuse.graph.settings import Settings
@@ -98,9 +98,10 @@ class Forward(BoundForward):
                 with substitution.Substitution():
                     return run_own_code(module, self.previous, *args, **kwargs)
             return run_own_code(module, self.previous, *args, **kwargs)
-        self._whole = self._whole or self._plan(self.settings)
+        if self._whole is None:
+            self._whole = self._plan(self.settings)
         run = self._run_block if self.is_repeated else self._run_whole_or_in_parts
-        if head := current_head.get():
+        if head := current.head:
             args, kwargs = head.settled((args, kwargs))
         if self.is_root and self.head and module.training and torch.is_grad_enabled():
             head = Head(self.head, self.settings.keep_logits)

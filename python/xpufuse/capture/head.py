@@ -1,7 +1,7 @@
 """Reaches the output layer and the loss of a model whose outermost code is not captured."""
 
+import threading
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -21,11 +21,11 @@ class Head:
         self.has_lazy_logits = False
 
     def watch(self, run_model: Callable[[], Any]) -> Any:
-        token = current_head.set(self)
+        outer, current.head = current.head, self
         try:
             out = run_model()
         finally:
-            current_head.reset(token)
+            current.head = outer
             self.views.unmark()
         return _replace_lazy(_value_unless_spent, out) if self.has_lazy_logits else out
 
@@ -45,7 +45,11 @@ class Head:
         return _replace_lazy(LazyLogits.value, arguments) if self.has_lazy_logits else arguments
 
 
-current_head: ContextVar[Head | None] = ContextVar("head", default=None)
+class _Current(threading.local):
+    head: Head | None = None
+
+
+current = _Current()
 
 
 def _value_unless_spent(logits: LazyLogits) -> Tensor | None:

@@ -58,7 +58,7 @@ class IdleCalls:
 def signature_of(is_training: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
     """None for a call that must be captured."""
     # explain() and record() show the graphs.
-    if runner.get() or recording.listeners or switches.force_kernels:
+    if runner.instead or recording.listeners or switches.force_kernels:
         return None
     parts: list[Hashable] = []
     for each in (*args, *kwargs.values()):

@@ -1,32 +1,37 @@
 """Runs a rewritten graph, or lets explain() run it."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from traceback import walk_tb
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-runner: ContextVar[Callable[..., Any] | None] = ContextVar("runner", default=None)
+
+class _Runner(threading.local):
+    instead: Callable[..., Any] | None = None
+
+
+runner = _Runner()
 
 
 @contextmanager
 def graphs_run_by(instead: Callable[..., Any]) -> Iterator[None]:
     """Within the block, this thread hands each graph and its inputs to `instead`."""
-    token = runner.set(instead)
+    runner.instead = instead
     try:
         yield
     finally:
-        runner.reset(token)
+        runner.instead = None
 
 
 def run(module: GraphModule, *args: Any) -> Any:
     """An error leaves no mode on, although in a graph a `with` is only two calls."""
     if (guard := module.meta.get("guard")) and not guard.holds(args):
         module = guard.fallback()
-    instead, was_grad_enabled = runner.get(), torch.is_grad_enabled()
+    instead, was_grad_enabled = runner.instead, torch.is_grad_enabled()
     try:
         return module.forward(*args) if instead is None else instead(module, *args)
     except BaseException as error:

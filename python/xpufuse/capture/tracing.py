@@ -6,9 +6,9 @@ pass every call on.
 
 import functools
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType
@@ -62,7 +62,11 @@ class Watch:
         self.refuse(frame, reason, can_resume=False)
 
 
-current_watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
+class _Current(threading.local):
+    watch: Watch | None = None
+
+
+current = _Current()
 
 
 def _can_resume(frame: Any) -> bool:
@@ -85,7 +89,7 @@ def _wrap(place: tuple[Any, str], around: Callable[..., Any], in_trace: bool = T
     @functools.wraps(method)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         call = functools.partial(method, *args, **kwargs)
-        watch = current_watch.get()
+        watch = current.watch
         if watch is not None and not in_trace:
             return around(watch, call)
         if watch is None or (root := dynamo.root_frame()) is None or root.one_graph:
@@ -180,7 +184,7 @@ def _divert(record: logging.LogRecord) -> bool:
 
     A wrong input fails the capture too. Then PyTorch's own error follows, and says it all.
     """
-    if (watch := current_watch.get()) is None or record.levelno < logging.WARNING:
+    if (watch := current.watch) is None or record.levelno < logging.WARNING:
         return True
     error = record.exc_info and record.exc_info[1]
     watch.failure = watch.failure or " ".join(str(error or record.getMessage()).splitlines()[:2])
