@@ -108,9 +108,21 @@ def test_schedulers_and_hooks_keep_working(kind, adopted_first):
 
 
 def test_a_scheduler_that_steps_first_still_warns():
-    optimizer = make(xpufuse.optim.SGD)
+    optimizer = make(torch.optim.SGD)
+    scheduler = StepLR(optimizer, 1)
+    adopt(optimizer)
     with pytest.warns(UserWarning, match=r"before `optimizer\.step"):
-        StepLR(optimizer, 1).step()
+        scheduler.step()
+
+
+def test_it_takes_over_in_the_middle_of_a_schedule():
+    pair = make(torch.optim.SGD), make(torch.optim.SGD)
+    schedulers = [StepLR(each, 1, 0.5) for each in pair]
+    for _ in range(2):
+        backends = [train(*each) for each in zip(pair, [s.step for s in schedulers], strict=True)]
+        adopt(pair[0])
+    assert backends == [{"cpu"}, set()]
+    assert_alike(*pair)
 
 
 def test_a_scheduled_optimizer_is_freed_without_the_collector():

@@ -2,11 +2,9 @@
 
 import functools
 import sys
-import weakref
-from collections.abc import Callable
 from typing import Any, cast
 
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 
 from xpufuse import pickles
 from xpufuse.optim.adam import Adam, AdamW
@@ -39,7 +37,10 @@ def adopt(optimizer: Optimizer) -> bool:
     optimizer._patch_step_function()
     vars(optimizer).pop("step", None)
     if hasattr(own_step, "_wrapped_by_lr_sched"):
-        vars(optimizer)["step"] = _step_for_schedulers(optimizer)
+        # A scheduler warns without its wrapper. One with no groups makes that, and sets no rate.
+        groups, optimizer.param_groups = optimizer.param_groups, []
+        lr_scheduler.ConstantLR(optimizer)
+        optimizer.param_groups = groups
     return True
 
 
@@ -91,17 +92,3 @@ def _function_behind(step: Any) -> object:
     if hasattr(step, "_wrapped_by_lr_sched"):
         return step.__wrapped__
     return getattr(step, "__func__", None)
-
-
-def _step_for_schedulers(optimizer: Optimizer) -> Callable[..., Any]:
-    """A step that leaves the marks without which a scheduler warns."""
-    reference, function = weakref.ref(optimizer), type(optimizer).step
-
-    @functools.wraps(function)
-    def step(*args: Any, **kwargs: Any) -> Any:
-        alive: Any = reference()
-        alive._opt_called = True
-        return function(alive, *args, **kwargs)
-
-    vars(step)["_wrapped_by_lr_sched"] = True
-    return step
