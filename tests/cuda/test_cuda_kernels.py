@@ -44,6 +44,12 @@ def test_a_sum_in_slices(target, hopper):
     verify_split(target, problems.linear((30, 2500), 37))
 
 
+@pytest.mark.parametrize("rows", [1, 64, 65, 256, 257])
+@pytest.mark.parametrize("features", [132, 67], ids=["vectors", "scalars"])
+def test_the_bias_gradient_in_one_launch_and_in_two(target, hopper, rows, features):
+    verify_split(target, problems.linear((rows, 96), features))
+
+
 @seeded
 @given(sizes=st.tuples(st.integers(1, 300), st.integers(8, 300), st.integers(8, 300)))
 def test_random_linear(target, hopper, sizes):

@@ -51,7 +51,12 @@ XPUFUSE_DEVICE void write_split(const SplitMatrix& out, const Patch& patch, int 
   }
 }
 
-// One work-group for each tile of kBlock by kBlock.
+// Up to this many tiles high, a launch to add up the tiles' column sums would cost more than a
+// second read of the source.
+constexpr int kMostTilesSummedAtOnce = 4;
+
+// One work-group for each tile of kBlock by kBlock. With `totals`, one more row of them sums the
+// whole columns.
 template <bool kVectors>
 struct PrepareTile {
   static constexpr int kLocalFloats = kBlock * kBlock;
@@ -61,7 +66,8 @@ struct PrepareTile {
   Divisor column_tiles;
   View aligned;
   SplitMatrix split, transposed;
-  float* column_sums;  // [row tiles, columns]
+  float* tile_sums;  // [row tiles, columns]
+  float* totals;
 
   XPUFUSE_DEVICE void operator()(const WorkGroup& group) const {
     const int2 tile = column_tiles.divide(static_cast<int>(group.id()));
@@ -69,19 +75,44 @@ struct PrepareTile {
     const int across = group.item() % kPatches;
     const int row = tile.x * kBlock + 4 * down;
     const int column = tile.y * kBlock + 4 * across;
+    const int first_column = tile.y * kBlock + 4 * down;  // Once it is transposed.
 
+    if (tile.x * kBlock >= source.rows.size) {
+      Patch sums = sum_down(4 * down, column);
+      transpose(group, sums, down, across);
+      write_sums(totals, sums, first_column, across);
+      return;
+    }
+
+    Patch patch = values_at(row, column);
+    if (aligned.data != nullptr) write_aligned(patch, row, column);
+    if (split.parts != nullptr) write_split(split, patch, tile.y, row, across);
+    if (transposed.parts == nullptr && tile_sums == nullptr) return;
+
+    transpose(group, patch, down, across);
+    if (transposed.parts != nullptr) write_split(transposed, patch, tile.x, first_column, across);
+    if (tile_sums != nullptr) {
+      write_sums(tile_sums + Index{tile.x} * source.columns.size, patch, first_column, across);
+    }
+  }
+
+  [[nodiscard]] XPUFUSE_DEVICE Patch values_at(int row, int column) const {
     Patch patch = read(source.data, row, column);
     if (activation != Activation::none) {
       activate_backward(activation, read(pre_activation, row, column), patch);
     }
-    if (aligned.data != nullptr) write_aligned(patch, row, column);
-    if (split.parts != nullptr) write_split(split, patch, tile.y, row, across);
-    if (transposed.parts == nullptr && column_sums == nullptr) return;
+    return patch;
+  }
 
-    transpose(group, patch, down, across);
-    const int first_column = tile.y * kBlock + 4 * down;
-    if (transposed.parts != nullptr) write_split(transposed, patch, tile.x, first_column, across);
-    if (column_sums != nullptr) write_sums(patch, tile.x, first_column, across);
+  // Of the patches at this place in every tile.
+  [[nodiscard]] XPUFUSE_DEVICE Patch sum_down(int row, int column) const {
+    Patch sums{};
+    for (; row < source.rows.size; row += kBlock) {
+      const Patch patch = values_at(row, column);
+#pragma unroll
+      for (int each = 0; each < 16; ++each) sums[each] += patch[each];
+    }
+    return sums;
   }
 
   // Zeros outside the matrix.
@@ -133,16 +164,14 @@ struct PrepareTile {
     }
   }
 
-  XPUFUSE_DEVICE void write_sums(const Patch& patch, int row_tile, int column, int across) const {
+  XPUFUSE_DEVICE void write_sums(float* out, const Patch& patch, int column, int across) const {
 #pragma unroll
     for (int each = 0; each < 4; ++each) {
       const auto [a, b, c, d] = row_of(patch, each);
       float sum = (a + b) + (c + d);
 #pragma unroll
       for (int mask = kPatches / 2; mask > 0; mask /= 2) sum += __shfl_xor_sync(~0U, sum, mask);
-      if (across == 0 && column + each < source.columns.size) {
-        column_sums[Index{row_tile} * source.columns.size + column + each] = sum;
-      }
+      if (across == 0 && column + each < source.columns.size) out[column + each] = sum;
     }
   }
 };
@@ -193,13 +222,15 @@ Prepared prepare(const Stream& stream, const View& source, Forms forms, const Ep
   const Unsplit unsplit{source, pre_activation, grad.activation, forms.has_gaps};
   Prepared result;
   View copy{nullptr, Axis::of(rows, round_up(columns, 4)), Axis::of(columns, 1)};
+  const bool sums_at_once = grad.grad_bias && row_tiles <= kMostTilesSummedAtOnce;
+  auto* const totals = static_cast<float*>(sums_at_once ? grad.grad_bias.data : nullptr);
   float* sums = nullptr;
   const auto carve = [&](char* memory) {
     Carver carver(memory);
     if (copied) copy.data = carver.take<float>(rows * copy.rows.inner_stride);
     if (forms.split) result.split = carver.take_split(unsplit);
     if (forms.transposed) result.transposed = carver.take_split(unsplit.transposed());
-    if (grad.grad_bias) sums = carver.take<float>(row_tiles * columns);
+    if (grad.grad_bias && !sums_at_once) sums = carver.take<float>(row_tiles * columns);
     return carver.used();
   };
   result.memory = {stream, carve(nullptr)};
@@ -208,15 +239,16 @@ Prepared prepare(const Stream& stream, const View& source, Forms forms, const Ep
 
   const auto run = [&]<bool kVectors> {
     gpu::launch(
-        stream, row_tiles * column_tiles,
+        stream, (row_tiles + (sums_at_once ? 1 : 0)) * column_tiles,
         PrepareTile<kVectors>{source, pre_activation, grad.activation, Divisor(column_tiles), copy,
-                              result.split, result.transposed, sums});
+                              result.split, result.transposed, sums, totals});
   };
   if (readable && columns % 4 == 0 && View::is_aligned(pre_activation, 4)) {
     run.operator()<true>();
   } else {
     run.operator()<false>();
   }
+  if (sums == nullptr) return result;
   gpu::sum_columns(
       stream, columns,
       {gpu::ColumnSum{sums, 1, row_tiles, columns, gpu::Elements::of(grad.grad_bias)}});
