@@ -9,11 +9,11 @@ from torch import Tensor
 
 from xpufuse.runtime import torch_internals
 from xpufuse.runtime.choice import Choice, decline_all, run_backward, run_forward
-from xpufuse.runtime.eligibility import is_observed, why_not_plain, why_transformed
+from xpufuse.runtime.eligibility import is_lazy, is_observed, why_not_plain, why_transformed
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors, added, spread
 from xpufuse.runtime.operator import Operator
 from xpufuse.runtime.plans import prepared
-from xpufuse.runtime.recorder import deciding, each_time, nesting, setting
+from xpufuse.runtime.recorder import each_time, nesting, setting
 from xpufuse.runtime.saving import with_stand_ins
 
 # A registered operator's backward chooses when it runs. In a choice's place it may have an
@@ -118,7 +118,7 @@ class Derivative:
         if torch.is_grad_enabled():
             objection = "the backward pass is itself differentiated"
         objection = objection or why_transformed()
-        if not objection and (chosen is None or is_observed() or any(map(_is_implied, given))):
+        if not objection and (chosen is None or is_observed() or is_lazy(given)):
             if hasattr(operator, "backward_op"):
                 return spread(operator.backward_op(*grads, *saved, *args, needs), needs)
             objection = "the backward pass is being traced" if is_observed() else _NOT_PLAIN
@@ -151,9 +151,3 @@ def _remember(
     ctx.save_for_backward(*saved)
     if unused:
         ctx.mark_non_differentiable(*unused)
-
-
-@deciding
-def _is_implied(grad: Tensor) -> bool:
-    """Whether its memory does not hold its values, which the dispatcher resolves."""
-    return grad.is_neg() or torch_internals.is_zero_tensor(grad)

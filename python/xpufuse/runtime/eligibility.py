@@ -54,8 +54,9 @@ def is_observed() -> bool:
 
 @deciding
 def is_lazy(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether a tensor's memory holds its values negated, which the dispatcher resolves."""
-    return any(each is not None and each.is_neg() for each in tensors)
+    """Whether one is negated or zero only by a flag, which the dispatcher resolves."""
+    present = [each for each in tensors if each is not None]
+    return any(each.is_neg() or torch_internals.is_zero_tensor(each) for each in present)
 
 
 @deciding

@@ -54,12 +54,6 @@ def attend_padded(call: Call) -> Tensor:
     return _padded_with_dropout(call) if _keeps_dropout(query.device, query.dtype) else attend(call)
 
 
-def laid_out_like(query: Tensor, out: Tensor) -> Tensor:
-    """cuDNN gives its output the query's order in memory, and the caller may take views of it."""
-    like = torch.empty_like(query)
-    return out if out.stride() == like.stride() else like.copy_(out)
-
-
 def _padded_with_dropout(call: Call) -> Tensor:
     generator = torch.cuda.default_generators[call.query.get_device()]
     start = generator.get_offset()

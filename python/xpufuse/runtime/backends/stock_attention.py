@@ -14,7 +14,7 @@ from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
 from xpufuse.runtime import torch_internals
-from xpufuse.runtime.backends.padded_attention import Call, attend, attend_padded, laid_out_like
+from xpufuse.runtime.backends.padded_attention import Call, attend, attend_padded
 from xpufuse.runtime.eligibility import why_not_plain, why_transformed
 from xpufuse.runtime.recorder import deciding, each_time, setting
 
@@ -69,4 +69,6 @@ def _is_planned(kind: tuple[object, ...], lengths: tuple[int, int]) -> bool:
 @each_time
 def _attend_with_flash(call: Call) -> Tensor:
     out = torch_internals.flash_sdpa(call.query, call.key, call.value, call.is_causal, call.scale)
-    return laid_out_like(call.query, out)
+    # cuDNN gives its output the query's order in memory, and the caller may take views of it.
+    like = torch.empty_like(call.query)
+    return out if out.stride() == like.stride() else like.copy_(out)
