@@ -46,7 +46,8 @@ struct ChannelLoop {
     // A summing pass goes backwards: it starts on what the kernel before it left in the cache, and
     // ends where the pass after it starts.
     const Index id = kSums > 0 ? partition.groups - 1 - group.id() : group.id();
-    const ItemSlice slice = partition.of(id, group.item());
+    ItemSlice slice = partition.of(id, group.item());
+    if (kSums > 0 && partition.interleaved) slice.reverse();
     Sums sums{};
     if (slice.steps > 0) run_slice(slice, sums);
     if constexpr (kSums > 0) {
@@ -182,7 +183,8 @@ RunSums loop_over_channels(const Stream& stream, const ChannelLayout& layout, co
       every_tensor([](Elements each) { return each.is_vector_aligned(); });
   const bool one_dtype = every_tensor([&](Elements each) { return each.dtype == layout.dtype; });
 
-  RunSums result{{layout, vectors ? kVectorWidth : 1, resident_groups(stream)}, {}};
+  constexpr bool kCostly = sizeof(typename Body::Channel) > sizeof(float) || Body::kSums > 1;
+  RunSums result{{layout, vectors ? kVectorWidth : 1, resident_groups(stream), kCostly}, {}};
   const ChannelPartition& partition = result.partition;
   if (keep_sums) {
     result.memory = {stream, layout.samples * partition.runs * Body::kSums * layout.channels};

@@ -68,8 +68,9 @@ struct Normalizer {
   }
 };
 
-// The two sums of each run and channel of a group, shared among a team of work-items. A work-group
-// has several teams, interleaved, where the groups have few sums each.
+// The sums of each run and channel of a group, shared among a team of work-items. A work-group has
+// several teams, interleaved, where the groups have few sums each.
+template <int kSums>
 struct GroupSums {
   static constexpr int kLocalFloats = kGroupSize;
   const float* sums;
@@ -87,7 +88,7 @@ struct GroupSums {
         group_samples(normalizer.across_samples ? partition.layout.samples : 1),
         count(normalizer.across_samples ? groups : partition.layout.samples * groups),
         terms(group_samples * partition.runs * group_channels) {
-    while (teams < 32 && terms * teams <= kGroupSize) teams *= 2;
+    while (teams < kSubGroupSize && terms * teams <= kGroupSize) teams *= 2;
   }
 
   [[nodiscard]] Index work_groups() const { return ceil_div(count, teams); }
@@ -106,7 +107,7 @@ struct GroupSums {
     return static_cast<float>(group_samples * group_channels * partition.layout.positions);
   }
 
-  // Calls visit(sample, channel, run, first sum, second sum).
+  // Calls visit(channel, run, sums).
   template <class Visit>
   XPUFUSE_DEVICE void for_each(const WorkGroup& group, const Visit& visit) const {
     const Index own = index(group);
@@ -114,27 +115,33 @@ struct GroupSums {
     const Index first_sample = own / groups;
     const Index first = (own - first_sample * groups) * group_channels;
     const Index channels = partition.layout.channels;
-#pragma unroll 4
+#pragma unroll 2
     for (Index each = group.item() / teams; each < terms; each += kGroupSize / teams) {
       const Index line = group_channels == 1 ? each : each / group_channels;
-      const Index later = group_samples == 1 ? 0 : line / partition.runs;
       const Index channel = first + each - line * group_channels;
-      const float* pair = sums + (first_sample * partition.runs + line) * 2 * channels + channel;
-      visit(first_sample + later, channel, line - later * partition.runs, pair[0], pair[channels]);
+      const float* from =
+          sums + (first_sample * partition.runs + line) * kSums * channels + channel;
+      std::array<float, kSums> values{};
+#pragma unroll
+      for (int sum = 0; sum < kSums; ++sum) values[sum] = from[sum * channels];
+      visit(channel, group_samples == 1 ? line : line % partition.runs, values);
     }
   }
 
   // The sum over the team, in each of its work-items.
   [[nodiscard]] XPUFUSE_DEVICE float team_sum(const WorkGroup& group, float value) const {
-    float* const local = group.local();
-    group.barrier();
-    local[group.item()] = value;
-    for (int half = kGroupSize / 2; half >= teams; half /= 2) {
-      group.barrier();
-      if (group.item() < half) local[group.item()] += local[group.item() + half];
+#pragma unroll
+    for (int mask = kSubGroupSize / 2; mask > 0; mask /= 2) {
+      if (mask >= teams) value += group.shuffle_xor(value, mask);
     }
     group.barrier();
-    return local[group.item() & (teams - 1)];
+    group.local()[group.item()] = value;
+    group.barrier();
+    const float* const shares = group.local() + (group.item() & (teams - 1));
+    float total = 0;
+#pragma unroll
+    for (int first = 0; first < kGroupSize; first += kSubGroupSize) total += shares[first];
+    return total;
   }
 };
 

@@ -72,8 +72,9 @@ struct GroupTerms {
 
 // A batch norm's group has one weight, and its two sums are the parameters' gradients.
 struct FinishTerms {
-  static constexpr int kLocalFloats = GroupSums::kLocalFloats;
-  GroupSums sums;
+  using Sums = GroupSums<GradientSums::kSums>;
+  static constexpr int kLocalFloats = Sums::kLocalFloats;
+  Sums sums;
   Normalizer normalizer;
   GroupTerms* terms;
   Elements grad_weight, grad_bias;
@@ -82,8 +83,8 @@ struct FinishTerms {
     const bool batch = normalizer.across_samples;
     LongSum plain_share;
     LongSum correlated_share;
-    sums.for_each(group, [&](Index /*sample*/, Index channel, Index /*run*/, float grad,
-                             float grad_by_normalized) {
+    sums.for_each(group, [&](Index channel, Index /*run*/, const auto& of_run) {
+      const auto [grad, grad_by_normalized] = of_run;
       const float weight = batch ? 1 : normalizer.weight.get_or(channel, 1);
       plain_share.add(weight * grad);
       correlated_share.add(weight * grad_by_normalized);
@@ -153,7 +154,7 @@ void norm_backward(const Stream& stream, const Norm& norm, const Tensor& grad_ou
                 : loop_over_channels(stream, layout,
                                      SumGradients{{normalizer}, {x, grad}, norm.activation}, {});
 
-  const GroupSums group_sums(sums, normalizer);
+  const FinishTerms::Sums group_sums(sums, normalizer);
   const Workspace<GroupTerms> terms(stream, group_sums.count);
   if (grads.x || norm.across_samples) {
     launch(stream, group_sums.work_groups(),

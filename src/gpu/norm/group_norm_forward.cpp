@@ -28,9 +28,10 @@ struct Pivots {
   }
 };
 
+// Leaves the sum of the deviations, that of their squares, and the pivot.
 struct SumDeviations {
   static constexpr int kInputs = 1;
-  static constexpr int kSums = 2;
+  static constexpr int kSums = 3;
   using Channel = float;
   std::array<Elements, kInputs> inputs;
   Pivots pivots;
@@ -50,8 +51,9 @@ struct SumDeviations {
     }
   }
 
-  static XPUFUSE_DEVICE void finish(Index /*sample*/, Index /*index*/,
-                                    std::array<float, kSums>& /*sums*/) {}
+  XPUFUSE_DEVICE void finish(Index sample, Index index, std::array<float, kSums>& sums) const {
+    sums[2] = pivots.of(sample, index);
+  }
 };
 
 struct Running {
@@ -61,8 +63,10 @@ struct Running {
   XPUFUSE_DEVICE void move_towards(Index index, const GroupStats& stats, float elements) const {
     if (mean.data == nullptr) return;
     const float unbiased = stats.variance * (elements / (elements - 1));
-    mean.set(index, (1 - momentum) * mean.get(index) + momentum * (stats.mean + stats.remainder));
-    variance.set(index, (1 - momentum) * variance.get(index) + momentum * unbiased);
+    const float old_mean = mean.get(index);
+    const float old_variance = variance.get(index);
+    mean.set(index, (1 - momentum) * old_mean + momentum * (stats.mean + stats.remainder));
+    variance.set(index, (1 - momentum) * old_variance + momentum * unbiased);
   }
 };
 
@@ -71,9 +75,9 @@ XPUFUSE_DEVICE GroupStats stats_of(float mean, float remainder, float variance, 
 }
 
 struct FinishStats {
-  static constexpr int kLocalFloats = GroupSums::kLocalFloats;
-  GroupSums sums;
-  Pivots pivots;
+  using Sums = GroupSums<SumDeviations::kSums>;
+  static constexpr int kLocalFloats = Sums::kLocalFloats;
+  Sums sums;
   Running running;
   float eps;
   Normalizer normalizer;
@@ -84,27 +88,29 @@ struct FinishStats {
     };
 
     LongSum total;
-    sums.for_each(group,
-                  [&](Index sample, Index channel, Index run, float deviations, float /*squares*/) {
-                    total.add(pivots.of(sample, channel) * length(run) + deviations);
-                  });
+    sums.for_each(group, [&](Index /*channel*/, Index run, const auto& of_run) {
+      const auto [deviations, squares, pivot] = of_run;
+      total.add(pivot * length(run) + deviations);
+    });
     const float mean = sums.team_sum(group, total.total()) / sums.elements();
 
     // Move each run's sums from its pivot to that mean, and find what its rounding left out.
     LongSum left_out;
     LongSum squared_deviations;
-    sums.for_each(group,
-                  [&](Index sample, Index channel, Index run, float deviations, float squares) {
-                    const float distance = pivots.of(sample, channel) - mean;
-                    const float moved = distance * length(run) + deviations;
-                    left_out.add(moved);
-                    squared_deviations.add(squares + distance * (moved + deviations));
-                  });
+    sums.for_each(group, [&](Index /*channel*/, Index run, const auto& of_run) {
+      const auto [deviations, squares, pivot] = of_run;
+      const float distance = pivot - mean;
+      const float moved = distance * length(run) + deviations;
+      left_out.add(moved);
+      squared_deviations.add(squares + distance * (moved + deviations));
+    });
     const float remainder = sums.team_sum(group, left_out.total()) / sums.elements();
     const float variance =
         sums.team_sum(group, squared_deviations.total()) / sums.elements() - remainder * remainder;
     if (sums.index(group) < sums.count) {
-      normalizer.keep_biases(sums.index(group), group.item() / sums.teams, kGroupSize / sums.teams);
+      // From the team's far end, so that the leader does not also wait for this memory.
+      const int member = (kGroupSize - 1 - group.item()) / sums.teams;
+      normalizer.keep_biases(sums.index(group), member, kGroupSize / sums.teams);
     }
     if (!sums.leads(group)) return;
     const GroupStats found = stats_of(mean, remainder, larger(variance, 0.0F), eps);
@@ -185,10 +191,10 @@ void norm_forward(const Stream& stream, const Norm& norm, float eps, const Tenso
   const Running running{Elements::of(norm.running.mean), Elements::of(norm.running.variance),
                         norm.running.momentum};
   if (norm.measures) {
-    const Pivots pivots{x, layout};
-    const RunSums run_sums = loop_over_channels(stream, layout, SumDeviations{{x}, pivots}, {});
-    const GroupSums sums(run_sums, normalizer);
-    launch(stream, sums.work_groups(), FinishStats{sums, pivots, running, eps, normalizer});
+    const RunSums run_sums =
+        loop_over_channels(stream, layout, SumDeviations{{x}, {x, layout}}, {});
+    const FinishStats::Sums sums(run_sums, normalizer);
+    launch(stream, sums.work_groups(), FinishStats{sums, running, eps, normalizer});
   } else {
     launch(stream, ceil_div(norm.groups, kGroupSize),
            TakeRunningStats{running, norm.groups, eps, normalizer});

@@ -80,6 +80,7 @@ SHAPES = {
     "vectors": (4, 32, 6, 6),
     "large_planes": (2, 5, 70, 68),
     "many_channels": (3, 1100, 3, 2),
+    "whole_cache_lines": (5, 128, 7, 7),
     "many_samples": (300, 20, 2, 3),
     "one_channel": (5, 1, 6, 7),
     "one_pixel": (40, 24, 1, 1),
@@ -135,7 +136,9 @@ def forked(target: Target, layout: tuple[str, ...], dtype: torch.dtype) -> None:
         steps = ("add", given["residual"]), ("relu",)
         return join(*forked_batch_norm(*operands, True, 0.25, 1e-5, then=steps))
 
-    halves = partial(torch.where, torch.arange(6, device=target.device) % 2 == 0)
+    def halves(first: Tensor, second: Tensor) -> Tensor:
+        return torch.where(torch.arange(6, device=target.device) % 2 == 0, first, second)
+
     for join in (halves, lambda first, _: first, lambda _, second: second):
         verify(target, problem, ours=partial(ours, join=join))
     verify(target, problem, ours=partial(ours, join=halves), needs=("residual",))
