@@ -112,8 +112,18 @@ def test_adam_refuses_a_capture_that_would_freeze_its_count(target):
         optimizer.step()
 
 
-def test_with_tf32_each_pass_goes_to_the_faster_kernel(hopper):
+def test_with_tf32_a_filter_of_one_tap_is_left_to_cudnn(hopper):
+    x = torch.randn(8, 64, 32, 32, device="cuda").contiguous(memory_format=torch.channels_last)
+    weight = torch.randn(64, 64, 1, 1, device="cuda", requires_grad=True)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True), xpufuse.record() as calls:
+        functional.conv2d(x, weight).sum().backward()
+    assert [call.implementation for call in calls] == ["reference"]
+
+
+@pytest.mark.parametrize("is_bare", [False, True])
+def test_with_tf32_each_pass_goes_to_the_faster_kernel(hopper, is_bare):
     problem = problems.conv2d((8, 64, 32, 32), 64, padding=1, channels_last=problems.ALL_IMAGES)
+    problem = problem.without("bias", "residual").but(activation=None) if is_bare else problem
     tensors = problem.sample("cuda")
     exact = evaluate_exactly(problem.stock, tensors)
     for allowed, expected in ((True, "tf32+split"), (False, "split"), (True, "tf32+split")):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from xpufuse.ops.conv.conv_shapes import out_shape
 from xpufuse.ops.gemm.product import Product
+from xpufuse.runtime import torch_internals
 from xpufuse.runtime.backends import Backend, Fields, Plan, stock
 from xpufuse.runtime.dispatch import register
 from xpufuse.runtime.eligibility import wants_gradient
@@ -140,6 +141,12 @@ class Convolution(Product[ConvolutionArgs]):
     def vendor_plan(self, backend: Backend, args: ConvolutionArgs) -> Plan:
         is_shared = self._is_shared(backend, args)
         return ("tf32+split", None) if is_shared else super().vendor_plan(backend, args)
+
+    def vendor_forward(self, backend: Backend, args: ConvolutionArgs, training: bool) -> Tensors:
+        if args.bias is None and args.residual is None and args.activation == "none":
+            out = dense(self.multiply(args, None), self.layouts(args)[0])
+            return torch_internals.unviewed(out), None
+        return super().vendor_forward(backend, args, training)
 
     def vendor_backward(
         self, backend: Backend, args: ConvolutionArgs, saved: Tensors, grads: Tensors, needs: Needs

@@ -34,8 +34,9 @@ class CudaBackend(GpuBackend):
 
     def shares_conv_with_vendor(self, plan: Plan, filters: Sequence[int]) -> bool:
         """Where TF32 is allowed, cuDNN wins two of the passes, and the split product the third."""
-        # With fewer channels than this, most of each tile would be padding.
-        return min(filters[:2]) >= 32 and self.review("conv", plan)[1] is TF32_FASTER
+        # With few channels a tile is mostly padding, and one tap does not repay the splitting.
+        pays = min(filters[:2]) >= 32 and max(filters[2:]) > 1
+        return pays and self.review("conv", plan)[1] is TF32_FASTER
 
     def review(self, operator: str, plan: Plan) -> Plan:
         kernel, objection = plan
