@@ -14,7 +14,7 @@ from xpufuse.runtime.plans import forget_plans
 # Spoils one of a kernel's results in place.
 Fault = Callable[[Tensor], object]
 
-_NAMED_INPUTS = "grad_out", "grad_sum", "residual"
+_NAMED_INPUTS = "grad_out", "second_grad_out", "grad_sum", "residual"
 
 
 def all_nan(result: Tensor) -> None:

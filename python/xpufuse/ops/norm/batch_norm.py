@@ -117,6 +117,8 @@ def _check(
     eps: float,
 ) -> str | None:
     """Raises for bad arguments, and returns any reason why only the reference will do."""
+    if x.numel() == 0:
+        return "PyTorch defines what an empty x does"
     shape = x.shape
     if len(shape) < 2:
         raise arguments.refusal("batch_norm", "x", shape, "be [N, C, ...]")
@@ -124,8 +126,6 @@ def _check(
         raise ArgumentError(
             "batch_norm: running_mean and running_var must both be given, or in training neither"
         )
-    if x.numel() == 0:
-        return "PyTorch defines what an empty x does"
     if training and x.numel() == shape[1]:
         raise ArgumentError(
             f"batch_norm: x is {list(shape)}, but training needs more than 1 value per channel"

@@ -149,8 +149,9 @@ class BatchNorm(GroupedNorm[BatchNormArgs]):
         found = self.empty_gradients(backend, args, (*needs[:3], has_skip, False, False))
         fields = args.fields(saved[0], "none" if has_skip else args.activation)
         named = dict(x=found[0], weight=found[1], bias=found[2], skip=found[3])
-        grad, *second = [dense(each, args.channels_last) for each in grads if each is not None]
-        backend.on(grad).batch_norm_backward(fields, grad, named, *second)
+        grad, *others = [dense(each, args.channels_last) for each in grads if each is not None]
+        second = others[0] if others else None
+        backend.on(grad).batch_norm_backward(fields, grad, grads=named, second_grad_out=second)
         return [*found[:3], found[3] if needs[3] else None, None, None]
 
 
