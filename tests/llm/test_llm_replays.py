@@ -122,38 +122,41 @@ def test_a_change_outside_the_blocks_has_its_effect(replays):
     assert len(replays) == 4 * 3
 
 
-def _scaled_by(factor):
+def _scaled_by(before, after):
     """A model's forward, whose logits depend on the call's mask and cache."""
 
-    def forward(self, attention_mask=None, past_key_values=None, **others):
-        others |= {"attention_mask": attention_mask, "past_key_values": past_key_values}
-        out = transformers.LlamaForCausalLM.forward(self, **others)
-        out.logits = out.logits * factor(attention_mask, past_key_values)
+    def forward(self, **given):
+        factor = before(given["attention_mask"], given["past_key_values"])
+        out = transformers.LlamaForCausalLM.forward(self, **given)
+        out.logits = out.logits * factor * after(given["past_key_values"])
         return out
 
     return forward
 
 
+# The batch size, and what is read before and after the blocks.
 READERS = {
-    "mask's length": lambda mask, _: mask.shape[1],
-    "mask's end": lambda mask, _: mask[:, -1, None, None],
-    "later length": lambda _, cache: cache.get_seq_length(),
-    "keys": lambda _, cache: cache.layers[0].keys.sum(),
+    "mask's length": (2, lambda mask, _: mask.shape[1], lambda _: 1),
+    "mask's end": (2, lambda mask, _: mask[:, -1, None, None], lambda _: 1),
+    "length as a number": (1, lambda _, cache: len(range(cache.get_seq_length())), lambda _: 1),
+    "later length": (1, lambda *_: 1, lambda cache: cache.get_seq_length()),
+    "keys": (1, lambda *_: 1, lambda cache: cache.layers[0].keys.sum()),
 }
 
 
-@pytest.mark.parametrize("factor", READERS.values(), ids=READERS)
+@pytest.mark.parametrize(("batch", "before", "after"), READERS.values(), ids=READERS)
 @torch.no_grad()
-def test_a_model_that_could_notice_the_spare_room_is_not_replayed(factor, replays, recordings):
-    results, inputs = [], prompt(batch=2, length=6)
+def test_a_model_that_could_notice_the_room_is_not_replayed(batch, before, after, replays):
+    results, inputs = [], prompt(batch, length=6)
     for model in stock_and_optimized(num_hidden_layers=1):
-        model.__class__ = type("Own", (type(model),), {"forward": _scaled_by(factor)})
+        model.__class__ = type("Own", (type(model),), {"forward": _scaled_by(before, after)})
         options = {"past_key_values": transformers.DynamicCache()}
         for start, end in (0, 4), (4, 5), (5, 6):
             options["attention_mask"] = inputs["attention_mask"][:, :end]
             results.append(model(input_ids=inputs["input_ids"][:, start:end], **options).logits)
     torch.testing.assert_close(results[:3], results[3:], rtol=1e-4, atol=1e-4)
-    assert (replays, sum(recordings.values())) == ([], 2)
+    assert model.forward.objection
+    assert not (replays or objections(model))
 
 
 def test_frequencies_that_follow_the_length_have_their_effect(recordings):
@@ -176,6 +179,15 @@ def test_other_forms_of_call_are_replayed(options, replays):
         results.append(out)
     torch.testing.assert_close(results[0][0], results[1][0], rtol=1e-4, atol=1e-4)
     assert (type(results[0]), len(results[0]), replays) == (type(out), len(out), [1, 1])
+
+
+@torch.no_grad()
+def test_a_model_that_stops_changing_is_replayed(replays):
+    _, model = stock_and_optimized(num_hidden_layers=1)
+    for model.model.layers[0].self_attn.scaling in (0.1, 0.2, 0.3, 0.4, 0.5):
+        model(prompt()["input_ids"])
+    generate(model, new=2)
+    assert replays == [1]
 
 
 def test_an_assistants_changing_settings_make_no_new_recordings(recordings):

@@ -21,6 +21,7 @@ class BlockForward(DecodingForward):
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args and not torch.is_grad_enabled() and not torch.compiler.is_compiling():
             if isinstance(tracer := innermost_function_mode(), ModelTracer):
+                self._changes = 0  # The model would remember a refusal for good.
                 return tracer.call_block(self._recording_for, (args, kwargs))
             x = args[0]
             shape = x.shape if type(x) is Tensor else ()

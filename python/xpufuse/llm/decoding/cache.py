@@ -162,7 +162,7 @@ def make_room(layers: list[Any], extent: Extent) -> list[Room]:
 def _contents(layer: Any, tokens: int) -> tuple[Form | None, int, int]:
     """Its form, length and capacity. It has no form if it would do more than append the tokens."""
     kind = type(layer)  # isinstance() is slow with an abstract base class.
-    if kind not in _GROWING or "update" in vars(layer) or not layer.is_initialized:
+    if kind not in _GROWING or "update" in vars(layer):
         return None, 0, 0
     # Assisted decoding may crop a window by a tensor, and leave its length as one.
     length = int(layer.get_seq_length())
@@ -170,7 +170,7 @@ def _contents(layer: Any, tokens: int) -> tuple[Form | None, int, int]:
         return None, 0, 0
     if kind is _GROWING[kind]:
         return layer.room.form, length, layer.room.capacity
-    form = Form.of(layer.keys, layer.values)
+    form = Form.of(layer.keys, layer.values) if length else None
     return form if form and layer.keys.shape[2] == length else None, length, 0
 
 

@@ -130,12 +130,9 @@ class Lookups:
     def _add_module(self, module: nn.Module) -> None:
         for child in module.children():
             self._bind(child, "__class__")
-        for name, each in vars(module).items():  # Code may get at these by names that it computes.
-            if (
-                isinstance(each, dict | list)
-                and name not in _IRRELEVANT
-                and len(each) <= _MOST_ITEMS
-            ):
+        # Code may get at these by names that it computes.
+        for each in map(vars(module).get, vars(module).keys() - _IRRELEVANT):
+            if isinstance(each, dict | list) and len(each) <= _MOST_ITEMS:
                 self._add_container(each)
 
     def _add_owner(self, owner: Any) -> None:

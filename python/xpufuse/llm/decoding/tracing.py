@@ -43,6 +43,7 @@ _FACTS = {
     "_set_grad_enabled",  # As under no_grad(). It gives nothing, and the settings show its effect.
 }
 _FACTS_OF_FIXED_SIZES = {"numel", "__len__", "is_contiguous"}
+_WEIGHT_TYPES = *PLAIN_TYPES, QuantizedWeight
 _OPERATORS: dict[str, Any] = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
 
 
@@ -160,10 +161,7 @@ class Tracer(TorchFunctionMode):
         if not isinstance(value, Tensor):
             return value
         if id(value) not in self._nodes:
-            if id(value) not in self._ordinals or type(value) not in (
-                *PLAIN_TYPES,
-                QuantizedWeight,
-            ):
+            if id(value) not in self._ordinals or type(value) not in _WEIGHT_TYPES:
                 raise Unrecognised(f"it uses a {type(value).__name__} that is not a plain weight")
             node = self._placeholder(self._inputs + self._ordinals[id(value)])
             node.meta["is_quantized"] = isinstance(value, QuantizedWeight)
@@ -248,11 +246,9 @@ class Tracer(TorchFunctionMode):
         )
 
     def _placeholder(self, place: int) -> Node:
-        while len(self._placeholders) <= place:
+        for name in map("given_{}".format, range(len(self._placeholders), place + 1)):
             with self.graph.inserting_after(next(reversed(self._placeholders), None)):
-                self._placeholders.append(
-                    self.graph.placeholder(f"given_{len(self._placeholders)}")
-                )
+                self._placeholders.append(self.graph.placeholder(name))
         return self._placeholders[place]
 
     def _fakes(self, like: Tensor, shape: Sequence[int | str]) -> list[Tensor]:
