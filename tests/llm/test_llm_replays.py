@@ -1,6 +1,7 @@
 """Replays of a whole model, and calls of several tokens, give stock's results."""
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -159,10 +160,18 @@ def test_a_model_that_could_notice_the_room_is_not_replayed(batch, before, after
     assert not (replays or objections(model))
 
 
-def test_frequencies_that_follow_the_length_have_their_effect(recordings):
-    stock = tiny(rope_scaling={"rope_type": "dynamic", "factor": 4.0}, max_position_embeddings=6)
-    assert_generate_alike(llm.optimize(copy.deepcopy(stock)), stock)
+LONG_ROPE = {"short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+
+
+@pytest.mark.parametrize(("kind", "factors"), [("dynamic", {}), ("longrope", LONG_ROPE)])
+def test_frequencies_that_follow_the_length_have_their_effect(kind, factors, recordings, replays):
+    scaling = {"rope_type": kind, "factor": 4.0, "original_max_position_embeddings": 7, **factors}
+    stock = tiny(rope_scaling=scaling, max_position_embeddings=28 if factors else 7)
+    model = llm.optimize(copy.deepcopy(stock))
+    assert_generate_alike(model, stock)
     assert sum(recordings.values()) == 2 * 4
+    branches = "if seq_len > original_max" in inspect.getsource(transformers.modeling_rope_utils)
+    assert len(replays) == (0 if branches or kind == "dynamic" else 4), model.forward.objection
 
 
 @pytest.mark.parametrize("options", [{"return_dict": False}, {"inputs_embeds": True}])

@@ -5,6 +5,7 @@ places, and its length is a tensor. So one graph serves until the cache outgrows
 """
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from traceback import walk_stack
@@ -12,9 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.utils import ModelOutput
 
+from xpufuse.graph.effects import storages
 from xpufuse.llm.decoding.cache import Form
 from xpufuse.llm.decoding.calls import Call, Unrecognised, is_mask
 from xpufuse.llm.decoding.recording import Recording
@@ -58,9 +61,9 @@ class ModelTracer(Tracer):
         self.cache_place, self._pages = place, self._placeholder(place)
         length = torch.zeros((), dtype=torch.int64, device=form.device)
         node = self.graph.call_function(Pages.first_slot, (self._pages,))
-        self._fake_length = self._bind(node, *self._fakes(length, ()))
+        fake = self._bind(node, *self._fakes(length, ()))
         # Given a length without data, transformers would make a mask where none is needed.
-        self._length = self._fake_length if self._needs_mask else length
+        self._length = fake if self._needs_mask else length
         self._nodes[id(self._length)] = node
         facts = self._length, capacity, self._needs_mask
         self._cache.layers = [_StaticLayer(each, *facts) for each in is_sliding]
@@ -106,6 +109,12 @@ class ModelTracer(Tracer):
             result = self._bind(node, *self._fakes(inputs[0].contiguous(), inputs[0].shape))
         return result if static.after_result is None else (result, *static.after_result)
 
+    def unshared_weights(self) -> set[Node]:
+        """The passes would not know that a write to one of the others changes two."""
+        owners = Counter(storage for each in self.constants for storage in storages(each))
+        unshared = [x for x in self.constants if all(owners[each] == 1 for each in storages(x))]
+        return {self._nodes[id(each)] for each in unshared}
+
     def _without_spare_places(self, mask: Tensor) -> Tensor:
         """A causal mask hides them already, but another might not."""
         if mask not in self._masks:
@@ -120,7 +129,9 @@ class ModelTracer(Tracer):
         if name == "view" and args[0] is self._padding and args[1:] == (batch, -1):
             return self._padding  # GPT-2's, which changes nothing.
         result = super()._add_call(func, name, given)
-        return self._length if result is self._fake_length else result
+        # An idle cast gives the very tensor, which LongRoPE then stores where it was.
+        is_idle = name == "to" and self._nodes[id(result)] is self._nodes[id(args[0])]
+        return args[0] if is_idle else result
 
     def _argument(self, value: Any) -> Any:
         if value is not None and value is self._padding:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from collections.abc import Set
 from contextlib import suppress
 from typing import Any
 
@@ -77,10 +78,10 @@ class Recording:
                 raise Unrecognised("it has several tokens and no mask, and no empty DynamicCache")
 
 
-def fuse(graph: Graph) -> None:
+def fuse(graph: Graph, writable: Set[Node] = frozenset()) -> None:
     rewrite(GraphModule(nn.Module(), graph), Settings())
     for node in graph.nodes:
-        if not _is_given(node) and any(map(_is_given, writes(node))):
+        if not _is_given(node) and any(map(_is_given, writes(node) - writable)):
             raise Unrecognised(f"{node.name} overwrites an argument or a weight")
         if any(each.meta.get("is_quantized") for each in node.all_input_nodes):
             node.meta["is_quantized"] = node.target == "t"

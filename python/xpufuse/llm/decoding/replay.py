@@ -41,7 +41,7 @@ class Replay:
                 raise
             tracer = ModelTracer(request, layout, adds_mask=True)
         (batch, *_, device), capacity, _, tokens = layout
-        fuse(tracer.graph)
+        fuse(tracer.graph, writable=tracer.unshared_weights())
         if not stays_on(device, tracer.graph):
             raise Unrecognised("it computes on several devices")
         self._device, self._tokens, self._output = device, tokens, tracer.output
