@@ -9,7 +9,7 @@ import _thread
 import contextvars
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
@@ -66,32 +66,26 @@ def _wait_for(lock: threading.Lock) -> None:
     lock.release()
 
 
-def _settings(device: torch.device) -> list[Callable[[], AbstractContextManager[Any]]]:
+def _settings(device: torch.device) -> list[Any]:
+    """As context managers, which have no effect until they are entered."""
     kind = device.type
-    autocast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-    settings: list[Callable[[], AbstractContextManager[Any]]] = [
-        torch.no_grad,
-        partial(torch.autocast, kind, *autocast) if autocast[1] else nullcontext,
-        *(partial(torch.device, each.device) for each in function_modes()),
-    ]
+    settings = [torch.no_grad(), *(torch.device(each.device) for each in function_modes())]
+    if torch.is_autocast_enabled(kind):
+        settings.append(torch.autocast(kind, torch.get_autocast_dtype(kind)))
     if kind != "cpu":
-        module = getattr(torch, kind)
-        stream = module.current_stream(device)
-        settings += [
-            partial(module.stream, stream),
-            partial(module.device, module.current_device()),
-        ]
+        gpu = torch.get_device_module(kind)
+        settings += [gpu.stream(gpu.current_stream(device)), gpu.device(gpu.current_device())]
     return settings
 
 
-def _collected(work: Callable[[], T], settings: list[Callable[[], Any]]) -> T:
+def _collected(work: Callable[[], T], settings: list[Any]) -> T:
     """Graphs are cycles that hold weights. With collection paused they stay in the youngest
     generation, where they are cheap to find, and no finalizer passes for the block's own code."""
     _is_isolated.set(True)
     with _one_at_a_time, paused_collector(then_collect=0), ExitStack() as stack:
         stack.callback(_leave_fake_mode)
         for setting in settings:
-            stack.enter_context(setting())
+            stack.enter_context(setting)
         return work()
 
 
