@@ -93,8 +93,9 @@ def paged_attention(
         raise refusal(name, "key_cache", key_cache.shape, "not have empty blocks")
     fields = checked_options(name, query, scale, window, is_causal, 0.0)
     fields.update(_bending(name, query, sequences, alibi_slopes, softcap))
+    fields.update(tables)
+    args = AttentionArgs(query, key_cache, value_cache, query_starts=cu_seqlens_q, **fields)
     tensors = query, key_cache, value_cache
-    args = AttentionArgs(*tensors, query_starts=cu_seqlens_q, **tables, **fields)
     objection = "the kernels for caches have no backward pass"
     return route(_PAGED, args, objection if any_requires_grad(tensors) else None)[0]
 

@@ -156,7 +156,7 @@ class HeadLoss(Loss[HeadArgs]):
     def forward(self, backend: Backend, args: HeadArgs, training: bool) -> Tensors:
         loss, *sums, factor = results = self.empty_results(backend, args, training)
         check_labels(self.name, labels_of(*args[3:7]), args.weight.shape[0])
-        self._run(backend, args, loss, HeadGradients(*sums, factor=factor))
+        self._run(backend, args, loss, HeadGradients(sums[0], sums[1], sums[2], factor=factor))
         if not training:
             deferred_checks.finish()
         return results
@@ -172,7 +172,7 @@ class HeadLoss(Loss[HeadArgs]):
         else:
             sums, is_ours = _empty_sums(backend, args, needs), True
             grad_loss = by_row(grads[0], args.reduction)
-            self._run(backend, args, None, HeadGradients(*sums, grad_loss=grad_loss))
+            self._run(backend, args, None, HeadGradients(sums[0], sums[1], sums[2], grad_loss))
             factor = args.x.new_ones((), dtype=torch.float32)
 
         found: Gradients = [None] * len(needs)
