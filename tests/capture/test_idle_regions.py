@@ -48,6 +48,11 @@ def test_a_small_model_trains_as_pytorchs_before_and_after_the_verdict(captured)
     assert captured(ours, x, VERDICT_PERIOD) == 1
 
 
+def test_a_declined_convolution_is_no_gain_by_itself(captured):
+    model = xpufuse.optimize(nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU()))
+    assert captured(model, torch.randn(2, 2, 8, 8), FIRST_VERDICT + 2) == FIRST_VERDICT
+
+
 def test_the_verdict_is_for_one_signature_and_hides_nothing(captured):
     model, x = xpufuse.optimize(small()), torch.randn(4, 128)
     assert captured(model, x, FIRST_VERDICT + 2) == FIRST_VERDICT

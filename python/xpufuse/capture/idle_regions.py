@@ -48,8 +48,7 @@ class IdleCalls:
 
         with recording.record() as calls, graphs_run_by(run_graph):
             result = run_captured(*call)
-        # PyTorch's own convolutions gain from a folded norm or padding.
-        gains = any(call.backend != "torch" or "conv" in call.operator for call in calls)
+        gains = any(call.backend != "torch" for call in calls)
         gains = gains or any(graph.meta.get("gains_without_kernels") for graph in graphs)
         self._seen[signature] = FIRST_VERDICT, bool(graphs) and not gains
         return result

@@ -18,6 +18,7 @@ from xpufuse.graph.passes.borrowing import copy_borrowed, name_exposed_tensors
 from xpufuse.graph.passes.casts import narrow_results
 from xpufuse.graph.passes.chains import fuse_lone_chains, fuse_producers
 from xpufuse.graph.passes.embeddings import pool_embeddings
+from xpufuse.graph.passes.folding import scaled_by_norm
 from xpufuse.graph.passes.forks import fork_block_ends
 from xpufuse.graph.passes.formulas import replace_formulas
 from xpufuse.graph.passes.gates import fuse_gated_mlps, fuse_gates
@@ -76,7 +77,8 @@ def _run_passes(module: GraphModule, settings: Settings) -> None:
     copy_borrowed(graph)
     layout = False if is_misjudged else settings.channels_last
     convolutions, module.meta["layout"] = convolutions_to_convert(graph, layout)
-    module.meta["gains_without_kernels"] = has_formulas or bool(convolutions)
+    has_folded_norm = any(node.target is scaled_by_norm for node in graph.nodes)
+    module.meta["gains_without_kernels"] = has_formulas or has_folded_norm or bool(convolutions)
     convert(convolutions, changed=strides.hide(graph, convolutions))
     open_multi_head_attention(graph)
     use_quantized_forms(graph)
