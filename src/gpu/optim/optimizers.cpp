@@ -18,8 +18,10 @@
 namespace xpufuse::gpu {
 namespace {
 
-constexpr int kVectorsAnItem = 4;
-constexpr Index kChunk = Index{kGroupSize} * kVectorWidth * kVectorsAnItem;
+// A work-group's elements. In fp32, one vector for each work-item measured 3% faster than four.
+Index chunk_of(DType dtype) {
+  return Index{kGroupSize} * kVectorWidth * (dtype == DType::float32 ? 1 : 4);
+}
 
 struct Entry {
   Index first_group, elements;
@@ -36,7 +38,8 @@ struct Step {
   Rule rule;
   DType dtype;
   int states;
-  std::array<Entry, kEntries> entries;
+  Index chunk = chunk_of(dtype);
+  std::array<Entry, kEntries> entries{};
 
   // A search unrolled at compile time: a run-time index would copy the table to private memory.
   template <int kBegin, int kEnd>
@@ -53,8 +56,8 @@ struct Step {
   XPUFUSE_DEVICE void operator()(const WorkGroup& group) const {
     const Entry entry = find<0, kEntries>(group.id());
     const Rule own = entry.step == nullptr ? rule : rule.at_step(*entry.step);
-    const Index begin = (group.id() - entry.first_group) * kChunk;
-    const Index end = smaller(begin + kChunk, entry.elements);
+    const Index begin = (group.id() - entry.first_group) * chunk;
+    const Index end = smaller(begin + chunk, entry.elements);
     const Index tail = end - end % Access::kWidth;
     for (Index index = begin + Index{group.item()} * Access::kWidth; index < tail;
          index += Index{kGroupSize} * Access::kWidth) {
@@ -104,7 +107,7 @@ void launch_in_batches(const Stream& stream, Kernel kernel, std::span<const Entr
       Entry& entry = kernel.entries[each];
       entry = first + each < entries.size() ? entries[first + each] : Entry{};
       entry.first_group = groups;
-      groups += ceil_div(entry.elements, kChunk);
+      groups += ceil_div(entry.elements, kernel.chunk);
     }
     launch(stream, groups, kernel);
   }
@@ -133,10 +136,10 @@ void step_stored(const Stream& stream, std::span<const Parameter> parameters,
     const Rule rule(options, std::get<Index>(kind.first));
     const DType dtype = std::get<DType>(kind.first);
     if (std::get<bool>(kind.first)) {
-      launch_in_batches(stream, Step<Rule, VectorAccess<AnyDType>>{rule, dtype, states, {}},
+      launch_in_batches(stream, Step<Rule, VectorAccess<AnyDType>>{rule, dtype, states},
                         kind.second);
     } else {
-      launch_in_batches(stream, Step<Rule, ScalarAccess>{rule, dtype, states, {}}, kind.second);
+      launch_in_batches(stream, Step<Rule, ScalarAccess>{rule, dtype, states}, kind.second);
     }
   }
 }
