@@ -1,6 +1,7 @@
 """Large layers, whose gradients a replay makes in ordinary tensors."""
 
 import pytest
+import torch
 from comparing import DEVICE, Subject, compare, explained
 from torch import nn
 from training import batch, gradients, loss_of, step, train
@@ -81,3 +82,11 @@ def test_with_many_rows_they_are_not_replayed():
     subject = LAYERS.fresh()
     assert not compare(subject, lambda model: train(model, lambda: batch(64, WIDTH), steps=4))
     assert "device is the slower side" in explained(subject.optimized(), batch(64, WIDTH))
+
+
+@pytest.mark.parametrize("long", range(3))
+def test_results_are_copied_however_many_are_long(long):
+    results = [batch(copies.BATCH_CHUNK + 1 if at < long else 3) for at in range(5)]
+    for copy, result in zip(copies.Outlet(results).drain(), results, strict=True):
+        assert torch.equal(copy, result)
+        assert copy.data_ptr() != result.data_ptr()

@@ -13,6 +13,8 @@ from xpufuse.runtime.torch_internals import multiply_each
 
 # From this many tensors on, one launch for them all is quicker.
 FEWEST_IN_A_BATCH = 3
+# That launch gives this many elements to one block, so a single long tensor would hold it up.
+BATCH_CHUNK = 2**16
 # Copying a larger gradient takes the device longer than the host takes to call its layer.
 LARGE_GRADIENT_BYTES = 32 * 2**20
 
@@ -60,6 +62,9 @@ class Outlet:
                 (dense if is_dense else self._strided).append(at)
         self._batches = []
         for dtype, positions in by_dtype.items():
+            if len(long := [at for at in positions if results[at].numel() > BATCH_CHUNK]) == 1:
+                positions.remove(*long)
+                self._dense += long
             if len(positions) >= FEWEST_IN_A_BATCH and dtype.itemsize > 1:
                 self._batches.append((positions, [results[at] for at in positions]))
             else:
