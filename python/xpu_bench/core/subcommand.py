@@ -47,8 +47,8 @@ def run_subcommand(arguments: Sequence[str], seconds: float | None) -> Outcome:
         # In a thread, as a process that is stuck in a driver would hold the pipe open.
         relay = threading.Thread(target=_relay, args=(child.stdout, path, outcome), daemon=True)
         with contextlib.closing(child):
-            relay.start()
             try:
+                relay.start()
                 outcome.exit_status = child.wait(seconds)
             except (KeyboardInterrupt, subprocess.TimeoutExpired) as reason:
                 outcome.interrupted = isinstance(reason, KeyboardInterrupt)
