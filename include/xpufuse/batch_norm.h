@@ -42,7 +42,7 @@ void batch_norm_forward(const Stream& stream, const BatchNorm& norm, const Runni
                         float eps, const Tensor& residual, const Tensor& out);
 
 // Recomputes the value before the activation. With none, a `skip` is forward's out, as ReLU's mask.
-// With a skip, out's gradient may come from two readers, and `second_grad_out` is then added to it.
+// Only then may out's gradient come from two readers, and `second_grad_out` is added to the first.
 void batch_norm_backward(const Stream& stream, const BatchNorm& norm, const Tensor& grad_out,
                          const BatchNormGrads& grads, const Tensor& second_grad_out = {});
 

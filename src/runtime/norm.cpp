@@ -99,6 +99,9 @@ void norm_backward(const Stream& stream, const Norm& norm, const Tensor& grad_ou
     check.alike("grad_skip", grads.skip, norm.x);
     check.alike("second_grad_out", second_grad_out, norm.x);
   }
+  if (second_grad_out && norm.activation != Activation::none) {
+    check.fail("a second_grad_out needs forward's out as the skip, and no activation");
+  }
   if (norm.groups > 0)
     XPUFUSE_KERNEL(norm_backward)(stream, norm, grad_out, grads, second_grad_out);
 }

@@ -103,6 +103,9 @@ class BatchNormTest : public OperatorTest {
     expect_close("grad_weight", grads.weight, expected.grad_weight);
     expect_close("grad_bias", grads.bias, expected.grad_bias);
     expect_close("grad_skip", grads.skip, expected.grad_skip);
+    if (norm.activation == Activation::none) return;
+    EXPECT_THROW(batch_norm_backward(stream(), norm, in.grad.view, grads, in.grad.view),
+                 std::invalid_argument);
   }
 };
 

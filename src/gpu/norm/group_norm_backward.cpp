@@ -45,20 +45,25 @@ struct SumGradients : GradientSums {
   }
 };
 
-// g is also the skip's gradient.
+// g is also the skip's gradient. An Arc's registers hold a second gradient or the maps, not both.
+template <bool kSkipIsOut>
 struct SumGradientsPastSkip : GradientSums {
-  static constexpr int kInputs = 4;  // x, grad_out, skip, second_grad_out
+  static constexpr int kInputs = kSkipIsOut ? 4 : 3;  // x, grad_out, skip, second_grad_out
   std::array<Elements, kInputs> inputs;
   Elements grad_skip;
-  bool skip_is_out;
 
   template <class Access, class Activate, class Channels, class Inputs, class Sums>
   XPUFUSE_DEVICE void step(Index offset, const Channels& maps, Inputs& values, Sums& sums) const {
-    auto& [x, grad, skip, second] = values;
+    const auto& x = values[0];
+    auto& grad = values[1];
+    const auto& skip = values[2];
 #pragma unroll
     for (int i = 0; i < Access::kWidth; ++i) {
-      grad[i] = math::Relu::backward(skip_is_out ? skip[i] : maps[i](x[i]) + skip[i],
-                                     grad[i] + second[i]);
+      if constexpr (kSkipIsOut) {
+        grad[i] = math::Relu::backward(skip[i], grad[i] + values[3][i]);
+      } else {
+        grad[i] = math::Relu::backward(maps[i](x[i]) + skip[i], grad[i]);
+      }
       add(sums[i], grad[i], x[i] - maps[i].mean);
     }
     Access::store(grad_skip, offset, grad);
@@ -143,16 +148,18 @@ void norm_backward(const Stream& stream, const Norm& norm, const Tensor& grad_ou
   const Elements grad_skip = Elements::of(grads.skip);
   const Elements grad_weight = Elements::of(grads.affine.weight);
   const Elements grad_bias = Elements::of(grads.affine.bias);
-  const RunSums sums =
-      norm.skip ? loop_over_channels(stream, layout,
-                                     SumGradientsPastSkip{{normalizer},
-                                                          {x, grad, Elements::of(norm.skip),
-                                                           Elements::of(second_grad_out)},
-                                                          grad_skip,
-                                                          norm.activation == Activation::none},
-                                     {grad_skip})
-                : loop_over_channels(stream, layout,
-                                     SumGradients{{normalizer}, {x, grad}, norm.activation}, {});
+  const Elements skip = Elements::of(norm.skip);
+  const auto sum = [&](const auto& body) {
+    return loop_over_channels(stream, layout, body, {grad_skip});
+  };
+  const RunSums sums = [&] {
+    if (!norm.skip) return sum(SumGradients{{normalizer}, {x, grad}, norm.activation});
+    if (norm.activation != Activation::none) {
+      return sum(SumGradientsPastSkip<false>{{normalizer}, {x, grad, skip}, grad_skip});
+    }
+    const Elements second = Elements::of(second_grad_out);
+    return sum(SumGradientsPastSkip<true>{{normalizer}, {x, grad, skip, second}, grad_skip});
+  }();
 
   const FinishTerms::Sums group_sums(sums, normalizer);
   const Workspace<GroupTerms> terms(stream, group_sums.count);
