@@ -13,6 +13,7 @@ from xpufuse.ops.gemm.matmul import matmul
 from xpufuse.ops.gemm.multi_linear import multi_linear
 from xpufuse.ops.loss.cross_entropy import cross_entropy
 from xpufuse.ops.loss.linear_cross_entropy import linear_cross_entropy
+from xpufuse.ops.loss.linear_log_probs import linear_log_probs
 from xpufuse.ops.norm.batch_norm import batch_norm
 from xpufuse.ops.norm.group_norm import group_norm
 from xpufuse.ops.norm.row_norm import layer_norm, rms_norm
@@ -33,6 +34,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "linear_log_probs",
     "matmul",
     "multi_linear",
     "paged_attention",

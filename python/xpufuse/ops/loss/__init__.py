@@ -1,1 +1,1 @@
-"""Cross-entropy, alone and with the output layer before it."""
+"""Cross-entropy and log-probabilities, of logits or of the output layer that makes them."""
