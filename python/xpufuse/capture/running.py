@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from xpufuse.capture.flops import begin_graph
+from xpufuse.runtime.flop_marks import counters, mark
+
 
 class _Runner(threading.local):
     instead: Callable[..., Any] | None = None
@@ -31,6 +34,9 @@ def run(module: GraphModule, *args: Any) -> Any:
     """An error leaves no mode on, although in a graph a `with` is only two calls."""
     if (guard := module.meta.get("guard")) and not guard.holds(args):
         module = guard.fallback()
+    meta = module.meta
+    calls = meta["calls"] = meta.get("calls", 0) + 1
+    end_mark = begin_graph(meta, args, calls == 1) if counters else None
     instead, was_grad_enabled = runner.instead, torch.is_grad_enabled()
     try:
         return module.forward(*args) if instead is None else instead(module, *args)
@@ -39,6 +45,9 @@ def run(module: GraphModule, *args: Any) -> Any:
             mode.__exit__(None, None, None)
         torch.set_grad_enabled(was_grad_enabled)
         raise
+    finally:
+        if end_mark:
+            mark(end_mark)
 
 
 def _open_modes(module: GraphModule, error: BaseException) -> list[Any]:

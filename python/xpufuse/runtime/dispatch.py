@@ -5,6 +5,7 @@ trips through PyTorch's dispatcher. A call that something observes (torch.compil
 goes through torch.ops.xpufuse, whose operators choose an implementation when they run.
 """
 
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ from xpufuse.runtime.eligibility import (
     why_not_plain,
     why_transformed,
 )
+from xpufuse.runtime.flop_marks import marked
 from xpufuse.runtime.gradients import Tensors
 from xpufuse.runtime.operator import A, Operator
 from xpufuse.runtime.registration import register_backward, register_forward, without_stand_ins
@@ -45,6 +47,12 @@ def route(
     `originals` are the first tensors as they were before autocast: an eager call hands those their
     fp32 gradients, which saves converting them back.
     """
+    if torch.compiler.is_compiling():
+        return _route(operator, args, objection, originals)
+    return marked(operator.name, args, partial(_route, operator, args, objection, originals))
+
+
+def _route(operator: Operator[A], args: A, objection: str | None, originals: Tensors) -> Tensors:
     # Dynamo cannot trace a named tuple's _replace in torch 2.5, nor its slices in 2.8.
     values = [*args]
     tensors = values[: operator.tensors]
