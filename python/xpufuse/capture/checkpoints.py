@@ -25,6 +25,7 @@ def restore_checkpoints(module: GraphModule, rewrite: Callable[[GraphModule], No
         options["context_fn"] = body.meta.get("_checkpoint_context_fn", noop_context_fn)
         options["use_reentrant"] = False
         node.target = _checkpointed(options, [_is_state(each) for each in node.args[1:]])
+        node.meta["checkpointed"] = body
 
 
 def _is_state(argument: object) -> bool:
@@ -38,15 +39,18 @@ def _is_state(argument: object) -> bool:
 def _checkpointed(options: dict[str, Any], are_state: list[bool]) -> Callable[..., Any]:
     """Dynamo makes an argument of all that the function reads. But a checkpoint saves its
     arguments, and refuses those that change afterwards, as a BatchNorm's statistics do."""
+    given = [at for at, is_own in enumerate(are_state) if not is_own]
 
     def recomputed(body: GraphModule, *args: Any) -> Any:
-        state = {at: each for at, each in enumerate(args) if are_state[at]}
+        state = [each if is_own else None for each, is_own in zip(args, are_state, strict=True)]
 
         def function(*inputs: Any) -> Any:
-            return run(body, *(state.get(at, each) for at, each in enumerate(inputs)))
+            merged = state.copy()
+            for at, each in zip(given, inputs, strict=True):
+                merged[at] = each
+            return run(body, *merged)
 
-        inputs = (None if at in state else each for at, each in enumerate(args))
-        return checkpoint(function, *inputs, **options)
+        return checkpoint(function, *[args[at] for at in given], **options)
 
     return recomputed
 

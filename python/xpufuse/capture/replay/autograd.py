@@ -33,19 +33,41 @@ _NOTHING = torch.empty(0, device="cpu")
 
 
 class Call:
-    """One replay, whose backward pass is still to come."""
+    """A forward pass with an autograd graph apart from the caller's, from `leaves` to `ends`."""
 
-    def __init__(self, recording: Recording, stream: Callable[[], int], attempt: Attempt) -> None:
-        self.recording, self.stream, self.attempt = recording, stream, attempt
-        self.lease = Lease(recording.arena, recording.number)
+    # The model's tensors that it saved, where a checkpoint keeps autograd from holding them.
+    kept: Sequence[Tensor] = ()
+
+    def __init__(self, leaves: Sequence[Tensor], ends: Sequence[Tensor]) -> None:
+        self.leaves, self.ends = leaves, ends
         # Then the graph of its gradients reads what it saved too.
         self.is_differentiated = False
         # By backward pass, the inputs' gradients that arise from differentiating our own.
         self.higher: dict[int, Grads] = {}
 
-    def backward(self, grads: Grads, kept: Sequence[Tensor]) -> Grads | None:
-        """By a replay, if one will do."""
-        self.is_differentiated |= torch.is_grad_enabled()
+    def replay_backward(self, grads: Grads, kept: Sequence[Tensor]) -> Grads | None:
+        """None if no replay will do."""
+        return None
+
+    def run_backward(self, grad: Callable[..., Grads], kept: Sequence[Tensor]) -> Grads:
+        """Calls `grad`, a partial autograd.grad() over its graph."""
+        return grad(retain_graph=self.is_differentiated)
+
+
+class RecordedCall(Call):
+    """One replay, whose backward pass is still to come."""
+
+    def __init__(self, recording: Recording, stream: Callable[[], int], attempt: Attempt) -> None:
+        super().__init__(recording.leaves, recording.ends)
+        self.recording, self.stream, self.attempt = recording, stream, attempt
+        self.lease = Lease(recording.arena, recording.number)
+
+    def run_backward(self, grad: Callable[..., Grads], kept: Sequence[Tensor]) -> Grads:
+        with self.recording.arena.scratch.in_turn(), self.recording.saver.reading(kept, {}):
+            found = grad(retain_graph=True)
+        return found if torch.is_grad_enabled() else [x if x is None else x.clone() for x in found]
+
+    def replay_backward(self, grads: Grads, kept: Sequence[Tensor]) -> Grads | None:
         if torch.is_grad_enabled() or why_not_now() or not all(map(_is_plain, grads)):
             return None
         fresh = [*map(empty_as, self.recording.large)]
@@ -76,35 +98,55 @@ class Replayed(torch.autograd.Function):
     """Its last output is empty. Gradients that are differentiated again depend on it."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, args: Sequence[Any], *inputs: Tensor) -> tuple[Any, ...]:
+    def forward(
+        ctx: Any, call: RecordedCall, args: Sequence[Any], *inputs: Tensor
+    ) -> tuple[Any, ...]:
         recording = call.recording
         results = replay_forward(recording, args)
         link = _NOTHING.detach()
         ctx.call = call
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(link, *[how(args[at]) for at, how in recording.saver.kept])
-        ctx.outputs = recording.outputs
-        if recording.constants:
-            ctx.mark_non_differentiable(*[results[at] for at in recording.constants])
+        ctx.save_for_backward(link, *recording.saver.kept_of(args))
+        ctx.outputs = recording.roles.outputs
+        if constants := recording.roles.constants:
+            ctx.mark_non_differentiable(*[results[at] for at in constants])
         ctx.higher = call.higher
         return *results, link
 
     @staticmethod
     def backward(ctx: Any, *arrived: Tensor | None) -> tuple[Tensor | None, ...]:
-        grads = [arrived[at] for at in ctx.outputs]
-        found: Grads | None = None
-        if any(each is not None for each in grads):
-            link, *kept = ctx.saved_tensors
-            call = ctx.call
-            found = call.backward(grads, kept)
-            if found is None:
-                found = _unrecorded(call, kept, link, call.recording.ends, grads, ())
+        found = gradients_of(ctx, arrived, _unpack)
         if not retains_graph():
             ctx.call = None
-        if arrived[-1] is not None:
-            higher = ctx.higher.pop(backward_number(), None)
-            found = added(found, higher) if found and higher else found or higher
-        return None, None, *(found or [None] * (len(ctx.needs_input_grad) - 2))
+        return found
+
+
+def _unpack(ctx: Any) -> tuple[Call, Sequence[Tensor], Tensor]:
+    link, *kept = ctx.saved_tensors
+    return ctx.call, kept, link
+
+
+def new_link() -> Tensor:
+    """With a storage of its own."""
+    return _NOTHING.new_empty(0)
+
+
+def gradients_of(
+    ctx: Any, arrived: Grads, unpack: Callable[[Any], tuple[Call, Sequence[Tensor], Tensor]]
+) -> tuple[Tensor | None, ...]:
+    """A segment's node's backward pass. `unpack` gives the call, what that kept, and the link."""
+    grads = [arrived[at] for at in ctx.outputs]
+    found: Grads | None = None
+    if any(each is not None for each in grads):
+        call, kept, link = unpack(ctx)
+        call.is_differentiated |= torch.is_grad_enabled()
+        found = call.replay_backward(grads, kept)
+        if found is None:
+            found = _unrecorded(call, kept, link, call.ends, grads, ())
+    if arrived[-1] is not None:
+        higher = ctx.higher.pop(backward_number(), None)
+        found = added(found, higher) if found and higher else found or higher
+    return None, None, *(found or [None] * (len(ctx.needs_input_grad) - 2))
 
 
 def replay_forward(recording: Recording, args: Sequence[Any]) -> list[Any]:
@@ -129,25 +171,25 @@ def _unrecorded(
     grads: Grads,
     seeds: Sequence[tuple[Tensor, Tensor]],
 ) -> Grads:
-    """Runs the recorded autograd graph on what the replay saved, a kernel at a time.
+    """Runs the call's own autograd graph on what it saved, a kernel at a time.
 
     That graph has leaves of its own, for the inputs and, after them, for the gradients of earlier
     passes. `seeds` pairs each of the latter with the tensor that it stands for.
     """
-    recording, goes_on = call.recording, torch.is_grad_enabled()
+    goes_on = torch.is_grad_enabled()
     given = [(end, grad) for end, grad in zip(ends, grads, strict=True) if grad is not None]
     starts = [grad.detach().requires_grad_() if grad.requires_grad else grad for _, grad in given]
-    with recording.arena.scratch.in_turn(), recording.saver.reading(kept, {}):
-        found = torch.autograd.grad(
-            [end for end, _ in given if end is not None],
-            [*recording.leaves, *[leaf for leaf, _ in seeds]],
-            starts,
-            retain_graph=True,
-            create_graph=goes_on,
-            allow_unused=True,
-        )
+    differentiate = partial(
+        torch.autograd.grad,
+        [end for end, _ in given if end is not None],
+        [*call.leaves, *[leaf for leaf, _ in seeds]],
+        starts,
+        create_graph=goes_on,
+        allow_unused=True,
+    )
+    found = call.run_backward(differentiate, kept)
     if not goes_on:
-        return [None if each is None else each.clone() for each in found]
+        return found
     new = [(leaf, grad) for leaf, (_, grad) in zip(starts, given, strict=True) if leaf is not grad]
     seeds = [*seeds, *new]
     state = call, kept, link, found, seeds
@@ -155,7 +197,7 @@ def _unrecorded(
 
 
 class _Differentiated(torch.autograd.Function):
-    """Joins gradients from the recorded autograd graph to the caller's."""
+    """Joins gradients from a call's own autograd graph to the caller's."""
 
     @staticmethod
     def forward(ctx: Any, state: Any, *inputs: Tensor) -> tuple[Tensor | None, ...]:
@@ -176,7 +218,7 @@ class _Differentiated(torch.autograd.Function):
         if not retains_graph():
             ctx.state = None
         found = _unrecorded(call, kept, link, ends, grads, seeds)
-        count, task = len(call.recording.leaves), backward_number()
+        count, task = len(call.leaves), backward_number()
         before = call.higher.get(task)
         call.higher[task] = added(before, found[:count]) if before else found[:count]
         return None, _NOTHING, *found[count:]

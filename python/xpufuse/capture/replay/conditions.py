@@ -10,7 +10,6 @@ from xpufuse.runtime.eligibility import why_transformed
 from xpufuse.runtime.torch_internals import (
     dispatch_mode_count,
     is_any_autocast_enabled,
-    is_recomputed,
     kernel_setting_readers,
 )
 from xpufuse.switches import switches
@@ -32,6 +31,4 @@ def why_not_now() -> str | None:
         return "a dispatch mode or a transform is active"
     if device_graphs.is_capturing():
         return "it is part of another device graph"
-    if is_recomputed():
-        return "a checkpoint, or another hook on saved tensors, is active"
     return None

@@ -42,6 +42,8 @@ _ENDED: frozenset[object] = frozenset({None})
 def partition(module: GraphModule, settings: Settings) -> None:
     """On a GPU, replaces the segments by calls, and notes under `unreplayed` why the rest stays."""
     graph = module.graph
+    for body in {node.meta["checkpointed"] for node in graph.nodes if "checkpointed" in node.meta}:
+        partition(body, settings)
     tensors = (each for node in graph.nodes if isinstance(each := example(node), Tensor))
     device = next((t.device for t in tensors if t.device.type in device_graphs.GRAPH_CLASSES), None)
     if device is None:
@@ -99,7 +101,8 @@ def _runs(
             yield run
             run, shared_roots, parts_ways = [], None, False
         if reason:
-            unreplayed[reason].append(node.name)
+            if "checkpointed" not in node.meta:  # Its body has segments of its own.
+                unreplayed[reason].append(node.name)
         elif run or not unpacks(node):
             run.append(node)
             # One of a call's results may be watched, so the run ends when they are unpacked.

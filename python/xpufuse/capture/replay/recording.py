@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from xpufuse.capture.replay import copies
 from xpufuse.capture.replay.arena import Arena
 from xpufuse.capture.replay.copies import Destinations, Inlet, Outlet, empty_as
-from xpufuse.capture.replay.saved import Saver
+from xpufuse.capture.replay.saved import Discarder, Saver
 from xpufuse.runtime.backends.device_graphs import CannotRecord, Graph, bytes_spanned, unowned
 from xpufuse.runtime.eligibility import why_not_plain
 from xpufuse.runtime.torch_internals import run_engine, storage_identity, untracked_view, version
@@ -21,6 +22,8 @@ from xpufuse.runtime.torch_internals import run_engine, storage_identity, untrac
 MOST_COPIED_BYTES = 64 * 2**20
 
 Grads = Sequence[Tensor | None]
+# The shapes of the inputs that get gradients, and of the results that take them.
+Outline = tuple[list[torch.Size], list[torch.Size]]
 
 _CONSTANTS = (bool, int, float, type(None), torch.Size, torch.dtype, torch.device)
 _numbers = itertools.count()
@@ -42,16 +45,39 @@ class Pass(NamedTuple):
         return self.outlet.drain()
 
 
-class Recording:
-    """`inputs` and `outputs` are the positions of those that take part in autograd."""
+class Roles(NamedTuple):
+    """The positions of the inputs and results that take part in autograd, and of other tensors."""
 
+    inputs: list[int]
+    outputs: list[int]
+    constants: list[int]
+    outline: Outline
+
+    @classmethod
+    def of(cls, leaves: dict[int, Tensor], results: Sequence[Any]) -> "Roles":
+        tensors = {at: each for at, each in enumerate(results) if isinstance(each, Tensor)}
+        outputs = [at for at, each in tensors.items() if each.requires_grad]
+        reached = _leaves_behind([results[at] for at in outputs])
+        inputs = sorted(at for at, each in leaves.items() if id(each) in reached)
+        outline = [leaves[at].shape for at in inputs], [results[at].shape for at in outputs]
+        return cls(inputs, outputs, [at for at in tensors if at not in outputs], outline)
+
+
+class Purpose(Enum):
+    INFERENCE = auto()
+    TRAINING = auto()
+    # Of a non-reentrant checkpoint. It runs training's kernels, and keeps nothing.
+    FIRST_PASS = auto()
+
+
+class Recording:
     def __init__(
         self,
         forward: Callable[..., Sequence[Any]],
         args: Sequence[Any],
         pinned: Sequence[int],
         arena: Arena,
-        trains: bool,
+        purpose: Purpose,
     ) -> None:
         self.arena, self.number = arena, next(_numbers)
         self.latest_call = 0
@@ -67,20 +93,27 @@ class Recording:
             stand_ins = {at: unowned(args[at]) for at in pinned}
         for each in stand_ins.values():
             torch.autograd.graph.increment_version(each)
-        self.saver = Saver(arena.device, stand_ins)
-        pool, after = (arena.saved, frozenset(arena.reserved)) if trains else (arena.scratch, None)
+        self.saver = (Discarder if purpose is Purpose.FIRST_PASS else Saver)(
+            arena.device, stand_ins
+        )
+        keeps = purpose is Purpose.TRAINING
+        pool, after = (arena.saved, frozenset(arena.reserved)) if keeps else (arena.scratch, None)
         run = partial(self._run, forward, args, stand_ins)
         graph, (targets, results) = pool.record(run)
         self.forward = Pass(Inlet(targets), graph, Outlet(results), after)
 
         owners = self.saver.disown()
-        if self.outputs and not trains:
+        self.overwritten = [at for at, each in stand_ins.items() if version(each) > 1]
+        if not self.roles.outputs:
+            return
+        if isinstance(self.saver, Discarder):
+            self.saver.check_early_stop()
+        if purpose is Purpose.INFERENCE:
             raise CannotRecord("it makes a tensor that wants a gradient")
-        if self.outputs and not (owners or self.saver.kept):
+        if keeps and not (owners or self.saver.kept):
             # Then PyTorch allows any number of backward passes.
             raise CannotRecord("it saves nothing for its backward pass")
-        self.overwritten = [at for at, each in stand_ins.items() if version(each) > 1]
-        if self.outputs:
+        if keeps:
             arena.reserved[self.number] = owners
 
     def _run(
@@ -97,23 +130,18 @@ class Recording:
         for at, each in leaves.items():
             each.requires_grad_(args[at].requires_grad)
         hooks = torch.autograd.graph.saved_tensors_hooks(self.saver.pack, self.saver.unpack)
-        with _without_cached_casts(), hooks:
+        with without_cached_casts(), hooks:
             results = forward(*[leaves.get(at, each) for at, each in enumerate(args)])
 
         if any(version(leaves[at]) for at in owners) or any(x.grad_fn for x in leaves.values()):
             raise CannotRecord("it overwrites an input")
         _check_results(results, leaves.values())
-        self.outputs = [at for at, x in enumerate(results) if getattr(x, "requires_grad", False)]
-        self.constants = [
-            at for at, x in enumerate(results) if isinstance(x, Tensor) and at not in self.outputs
-        ]
-        self.ends = [_end_of(results[at]) for at in self.outputs]
-        reached = _leaves_behind(self.ends)
-        self.inputs = [at for at, each in leaves.items() if id(each) in reached]
-        self.leaves = [leaves[at] for at in self.inputs]
-        weights = (leaves[at] for at in self.inputs if at in pinned)
+        self.roles = roles = Roles.of(leaves, results)
+        self.ends = [_end_of(results[at]) for at in roles.outputs]
+        self.leaves = [leaves[at] for at in roles.inputs]
+        weights = (leaves[at] for at in roles.inputs if at in pinned)
         self.large = [each for each in weights if each.nbytes > copies.LARGE_GRADIENT_BYTES]
-        for at in self.inputs:
+        for at in roles.inputs:
             leaves[at].data = targets.get(at, leaves[at])
         return targets, [unowned(x) if isinstance(x, Tensor) else x for x in results]
 
@@ -181,7 +209,7 @@ def _leaves_behind(ends: Sequence[Tensor]) -> set[int]:
 
 
 @contextmanager
-def _without_cached_casts() -> Iterator[None]:
+def without_cached_casts() -> Iterator[None]:
     """Autocast's copies of the weights would hold the pool's memory."""
     was_enabled = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)

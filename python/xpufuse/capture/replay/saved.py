@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,6 +68,9 @@ class Saver:
                 self.kept.append(saved.source)
         return owners
 
+    def kept_of(self, args: Sequence[Any]) -> list[Tensor]:
+        return [how(args[at]) for at, how in self.kept]
+
     @contextmanager
     def reading(self, kept: Sequence[Tensor], freed: Owners) -> Iterator[None]:
         """Within the block, the recorded autograd graph can run. `freed` is emptied as it does."""
@@ -87,6 +91,25 @@ class Saver:
         whole = self._current[self.kept.index(saved.source)].detach()
         offset = whole.storage_offset() + tensor.storage_offset()
         return whole.as_strided(tensor.shape, tensor.stride(), offset)
+
+
+class Discarder(Saver):
+    """For a checkpoint's first pass, whose backward pass reads what the recomputation saves."""
+
+    _versions_at_last_save: list[int] | None = None
+
+    def pack(self, tensor: Tensor) -> Any:
+        self._versions_at_last_save = self._versions()
+
+    def check_early_stop(self) -> None:
+        """PyTorch's recomputation ends at its last saved tensor, and ours at a segment's end."""
+        if self._versions_at_last_save is None:
+            raise CannotRecord("it saves nothing for its backward pass")
+        if self._versions_at_last_save != self._versions():
+            raise CannotRecord("it ends with a write that a checkpoint may not repeat")
+
+    def _versions(self) -> list[int]:
+        return [version(each) for _, each in self._pinned.values()]
 
 
 def _is_read_by_the_host(saved: Tensor) -> bool:

@@ -10,15 +10,20 @@ import torch
 from torch.fx import GraphModule
 
 from xpufuse.capture.replay.arena import Arena
-from xpufuse.capture.replay.autograd import Call, Replayed, replay_forward
+from xpufuse.capture.replay.autograd import RecordedCall, Replayed, replay_forward
 from xpufuse.capture.replay.conditions import settings, why_not_now
-from xpufuse.capture.replay.recording import Recording
+from xpufuse.capture.replay.hooks import FirstPass, Recomputation, checkpoint_pass
+from xpufuse.capture.replay.recomputed import Checkpointed, Made, mismatch, run_apart
+from xpufuse.capture.replay.recording import Outline, Purpose, Recording, Roles
 from xpufuse.capture.replay.site import Site
 from xpufuse.runtime.backends import device_graphs
 from xpufuse.runtime.backends.device_graphs import CannotRecord
-from xpufuse.runtime.torch_internals import is_in_backward
+from xpufuse.runtime.torch_internals import is_in_backward, is_recomputed
 
 T = TypeVar("T")
+# Where a call's recordings are: its site, and its signature there.
+Place = tuple[Site, Hashable]
+Replay = Callable[[Place, Recording, Sequence[Any]], Sequence[Any]]
 
 MOST_SITES = 1024
 MOST_REFUSED = 64
@@ -26,6 +31,9 @@ MOST_REFUSED = 64
 CALLS_BEFORE_RETRY = 1024
 
 _apply: Callable[..., Any] = super(torch.autograd.Function, Replayed).apply
+_apply_checkpointed: Callable[..., Sequence[Any]] = super(
+    torch.autograd.Function, Checkpointed
+).apply
 
 
 class NoRoom(CannotRecord):
@@ -62,51 +70,105 @@ class Segment:
         return segment
 
     def run(self, args: Sequence[Any]) -> Sequence[Any]:
-        if reason := why_not_now():
-            self.refusals[reason] = None
+        if is_recomputed() and _trains(args):
+            return self._run_under_hooks(args)
+        return self._run(args, self._place_of(args), self._replay)
+
+    def _run(self, args: Sequence[Any], place: Place | None, replay: Replay) -> Sequence[Any]:
+        if place is None:
             return self._run_unreplayed(args)
-        try:
-            addresses = tuple([args[at].data_ptr() for at in self._pinned])
-            layouts = [(args[at].shape, args[at].stride()) for at in self._shaped]
-            key = self._stream(), settings(), *layouts, *[args[at] for at in self._numbers]
-            site = self._sites.get(addresses) or self._new_site(addresses)
-            found = site.recordings.get(key, ())
-        except (RuntimeError, TypeError, AttributeError):
-            self.refusals["an input is not a plain tensor or number"] = None
-            return self._run_unreplayed(args)
-        site.calls += 1
-        if not is_in_backward():  # Autograd's thread works for its caller.
-            device_graphs.note_caller()
         with device_graphs.lock:
-            for recording in found:
-                if recording.forward.may_run(recording.arena):
-                    return self._replay(site, key, recording, args)
-            if new := self._record_if_due(site, key, args):
-                return self._replay(site, key, new, args)
+            if recording := self._recording_for(place, args):
+                return replay(place, recording, args)
         results = self._run_unreplayed(args)
+        site, key = place
         if not (self._is_refused(key) or site.is_differentiated(key)):
             for node in {node for each in results if (node := getattr(each, "grad_fn", None))}:
                 node.register_prehook(partial(self._note_backward, site, key))
         return results
+
+    def _place_of(self, args: Sequence[Any], is_first_pass: bool = False) -> Place | None:
+        if reason := why_not_now():
+            self.refusals[reason] = None
+            return None
+        try:
+            addresses = tuple([args[at].data_ptr() for at in self._pinned])
+            layouts = [(args[at].shape, args[at].stride()) for at in self._shaped]
+            numbers = [args[at] for at in self._numbers]
+            hash(key := (self._stream(), is_first_pass, settings(), *layouts, *numbers))
+        except (RuntimeError, TypeError, AttributeError):
+            self.refusals["an input is not a plain tensor or number"] = None
+            return None
+        site = self._sites.get(addresses) or self._new_site(addresses)
+        site.calls += 1
+        if not is_in_backward():  # Autograd's thread works for its caller.
+            device_graphs.note_caller()
+        return site, key
 
     def _new_site(self, addresses: Hashable) -> Site:
         if len(self._sites) >= MOST_SITES:
             self._sites.pop(next(iter(self._sites)), None)
         return self._sites.setdefault(addresses, Site())
 
-    def _replay(
-        self, site: Site, key: Hashable, recording: Recording, args: Sequence[Any]
-    ) -> Sequence[Any]:
-        recording.latest_call = site.calls
-        if recording.outputs:
-            attempt = partial(self._attempt, site, key)
-            call = Call(recording, self._stream, attempt)
-            results: Sequence[Any] = _apply(call, args, *[args[at] for at in recording.inputs])
+    def _recording_for(
+        self, place: Place, args: Sequence[Any], has_had_backward: bool = False
+    ) -> Recording | None:
+        site, key = place
+        for recording in site.recordings.get(key, ()):
+            if recording.forward.may_run(recording.arena):
+                recording.latest_call = site.calls
+                return recording
+        return self._record_if_due(site, key, args, has_had_backward)
+
+    def _replay(self, place: Place, recording: Recording, args: Sequence[Any]) -> Sequence[Any]:
+        if recording.roles.outputs:
+            call = RecordedCall(recording, self._stream, partial(self._attempt, *place))
+            results: Sequence[Any] = _apply(call, args, *_inputs(recording.roles, args))
             return results
         if not torch.is_grad_enabled():
             return replay_forward(recording, args)
         with torch.no_grad():
             return replay_forward(recording, args)
+
+    def _run_under_hooks(self, args: Sequence[Any]) -> Sequence[Any]:
+        """A recomputation must save what its first pass did, whatever has been recorded since."""
+        match checkpoint_pass():
+            case FirstPass(calls):
+                calls.append(None)
+                replay = partial(self._replay_first_pass, calls)
+                return self._run(args, self._place_of(args, is_first_pass=True), replay)
+            case Recomputation(calls):
+                place = self._place_of(args)
+                if outline := next(calls, None):
+                    return self._recompute(outline, place, args)
+                if place:
+                    self._repeats(*place, args)
+            case _:
+                self.refusals["hooks on saved tensors are active"] = None
+        return self._run_unreplayed(args)
+
+    def _replay_first_pass(
+        self, calls: list[Outline | None], place: Place, recording: Recording, args: Sequence[Any]
+    ) -> Sequence[Any]:
+        if not recording.roles.outputs:
+            return self._replay(place, recording, args)
+        calls[-1] = recording.roles.outline
+        return _replay_checkpointed(None, recording, args)
+
+    def _recompute(
+        self, outline: Outline, place: Place | None, args: Sequence[Any]
+    ) -> Sequence[Any]:
+        with device_graphs.lock:
+            if place and (recording := self._recording_for(place, args, has_had_backward=True)):
+                if recording.roles.outline != outline:
+                    raise mismatch()
+                replay = RecordedCall(recording, self._stream, partial(self._attempt, *place))
+                replay.kept = recording.saver.kept_of(args)
+                return _replay_checkpointed(replay, recording, args)
+        call, made = run_apart(self._run_unreplayed, args)
+        if made[0].outline != outline:
+            raise mismatch()
+        return _apply_checkpointed(call, lambda: made, *_inputs(made[0], args))
 
     def _run_unreplayed(self, args: Sequence[Any]) -> Sequence[Any]:
         try:
@@ -119,27 +181,35 @@ class Segment:
                 raise
         return self._forward(*args)
 
-    def _record_if_due(self, site: Site, key: Any, args: Sequence[Any]) -> Recording | None:
+    def _repeats(self, site: Site, key: Hashable, args: Sequence[Any]) -> bool:
         self._unreplayed_calls += 1
-        if not site.repeats(key, (args[at] for at in self._pinned)) or self._is_refused(key):
+        return site.repeats(key, (args[at] for at in self._pinned))
+
+    def _record_if_due(
+        self, site: Site, key: Any, args: Sequence[Any], has_had_backward: bool
+    ) -> Recording | None:
+        if not self._repeats(site, key, args) or self._is_refused(key):
             return None
-        trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
-        if reason := site.why_not_record(key, trains):
+        stream, is_first_pass, *_ = key
+        purpose = Purpose.TRAINING if (trains := _trains(args)) else Purpose.INFERENCE
+        purpose = Purpose.FIRST_PASS if is_first_pass else purpose
+        if reason := site.why_not_record(key, trains and not has_had_backward):
             self.refusals[reason] = None
             return None
-        arena = Arena.of(self.device, key[0])
-        if trains and site.must_wait_for(arena):
+        arena = Arena.of(self.device, stream)
+        if purpose is Purpose.TRAINING and site.must_wait_for(arena):
             return None
 
         def record() -> Recording:
-            if not trains:
+            if purpose is not Purpose.TRAINING:
                 arena.scratch.release_cached_memory()
             elif not arena.make_room():
                 raise NoRoom("the device has too little memory to spare")
-            return Recording(self._forward, args, self._pinned, arena, trains)
+            return Recording(self._forward, args, self._pinned, arena, purpose)
 
         site.attempts += 1
         if recording := self._attempt(site, key, record):
+            recording.latest_call = site.calls
             site.add(key, recording)
         return recording
 
@@ -171,3 +241,20 @@ class Segment:
 
     def _is_refused(self, key: Hashable) -> bool:
         return self._refused.get(key, 0) > self._unreplayed_calls
+
+
+def _trains(args: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args)
+
+
+def _inputs(roles: Roles, args: Sequence[Any]) -> list[Any]:
+    return [args[at] for at in roles.inputs]
+
+
+def _replay_checkpointed(
+    call: RecordedCall | None, recording: Recording, args: Sequence[Any]
+) -> Sequence[Any]:
+    def run() -> Made:
+        return recording.roles, replay_forward(recording, args)
+
+    return _apply_checkpointed(call, run, *_inputs(recording.roles, args))

@@ -10,7 +10,7 @@ from torch import Tensor
 from xpufuse.capture.replay.arena import Arena
 from xpufuse.capture.replay.recording import Recording
 from xpufuse.runtime.backends import device_graphs
-from xpufuse.runtime.torch_internals import backward_number, is_in_backward
+from xpufuse.runtime.torch_internals import backward_number
 
 # A signature is recorded when it has come so often among the latest unreplayed calls.
 REPEATS = 3
@@ -55,7 +55,7 @@ class Site:
         that is called many times in a step wait for the others, which it must be recorded with."""
         return self._differentiated.count(hash(key)) >= REPEATS - 1
 
-    def why_not_record(self, key: Hashable, trains: bool) -> str | None:
+    def why_not_record(self, key: Hashable, awaits_backward: bool) -> str | None:
         idle = self.calls - CALLS_PER_RECORDING
         known = [each for found in self.recordings.values() for each in found]
         if len(known) >= MOST_RECORDINGS:
@@ -67,9 +67,7 @@ class Site:
             return "it has had too many kinds of call"
         if device_graphs.has_several_callers():
             return "several threads are calling at once"
-        if trains and is_in_backward():
-            return "it is called inside a backward pass, as by a checkpoint"
-        if trains and not self.is_differentiated(key):
+        if awaits_backward and not self.is_differentiated(key):
             return "it wants gradients, but no backward pass has followed"
         return None
 
