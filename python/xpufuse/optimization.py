@@ -1,4 +1,4 @@
-"""optimize() and explain(). Dynamo loads on the first call, which keeps `import xpufuse` quick."""
+"""optimize() and its companions. Dynamo loads on the first call, which keeps the import quick."""
 
 import platform
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from xpufuse.errors import ArgumentError
 from xpufuse.graph.settings import Settings
 from xpufuse.optim import in_backward
-from xpufuse.optim.adoption import adopt
+from xpufuse.optim.adoption import adopt, release
 
 if TYPE_CHECKING:
     from xpufuse.capture.explanation import Explanation
@@ -52,6 +52,7 @@ def optimize(
     for images. `step_in_backward` updates each weight as its gradient is computed. With
     `keep_logits=False`, a training call that computes its own loss returns None for its logits.
     """
+    from xpufuse.capture import frameworks
     from xpufuse.capture.forward import Forward, detach
 
     module = _checked(model, optimizer, dtype, step_in_backward)
@@ -64,18 +65,45 @@ def optimize(
     settings = Settings(channels_last, fold_batch_norm, step_in_backward, keep_logits)
     detach(module)
     Forward(module, settings, None if dtype == torch.float32 else dtype).install()
+    frameworks.adapt(module)
     return model if optimizer is None else (model, optimizer)
 
 
-def _checked(model: object, optimizer: object, dtype: object, step_in_backward: bool) -> nn.Module:
-    from xpufuse.capture import dynamo
+@overload
+def restore(model: M, optimizer: None = None) -> M: ...
 
+
+@overload
+def restore(model: M, optimizer: Opt) -> tuple[M, Opt]: ...
+
+
+def restore(model: M, optimizer: Opt | None = None) -> M | tuple[M, Opt]:
+    """Undoes optimize(), in place. The weights and the optimizer's state stay as they are now."""
+    from xpufuse.capture.forward import detach
+
+    _check_types("restore", model, optimizer)
+    if optimizer is not None:
+        in_backward.disable(optimizer)
+        release(optimizer)
+    detach(model)
+    return model if optimizer is None else (model, optimizer)
+
+
+def _check_types(caller: str, model: object, optimizer: object) -> None:
     if not isinstance(model, nn.Module):
-        raise ArgumentError(f"optimize: model is a {type(model).__name__}, not a torch.nn.Module")
+        raise ArgumentError(f"{caller}: model is a {type(model).__name__}, not a torch.nn.Module")
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise ArgumentError(
-            f"optimize: optimizer is a {type(optimizer).__name__}, not a torch.optim.Optimizer"
+            f"{caller}: optimizer is a {type(optimizer).__name__}, not a torch.optim.Optimizer"
         )
+
+
+def _checked(
+    model: nn.Module, optimizer: object, dtype: object, step_in_backward: bool
+) -> nn.Module:
+    from xpufuse.capture import dynamo
+
+    _check_types("optimize", model, optimizer)
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise ArgumentError(
             f"optimize: dtype is {dtype!r} but must be float32, bfloat16 or float16"

@@ -5,7 +5,7 @@ import pkgutil
 from typing import Any
 
 # Raise it when a kind is added or its data changes, and convert the older data in unpickle().
-FORMAT = 1
+FORMAT = 2
 
 # What makes each kind of object from its data. These may move, but the kinds must stay.
 _MAKERS = {

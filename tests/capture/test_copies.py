@@ -50,7 +50,7 @@ def assert_fused_and_stock(run, module):
         out = run(X)
     assert "linear" in kernels_of(calls)
     assert not module.training
-    torch.testing.assert_close(out, Block.forward(module, X))
+    torch.testing.assert_close(out, Block.forward(xpufuse.restore(copy.deepcopy(module)), X))
 
 
 @pytest.mark.parametrize("clone", [copy.copy, by_dict])

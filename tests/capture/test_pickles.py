@@ -69,9 +69,11 @@ def test_a_deep_copy_of_a_called_model_needs_no_new_graph(graphs):
     assert len(graphs) == count
 
 
-def test_a_block_is_pickled_on_its_own():
+def test_a_block_that_is_pickled_on_its_own_is_plain():
     one = called_stack()[3]
-    assert_fused(reloaded(one)[0], one(X))
+    twin, names = reloaded(one)
+    assert not names
+    torch.testing.assert_close(twin(X), one(X))
 
 
 @pytest.mark.parametrize(

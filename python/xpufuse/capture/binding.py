@@ -25,6 +25,10 @@ _HELD_ONCE = 2  # By a dictionary, and as the argument of getrefcount.
 class BoundForward:
     """Holds its module weakly, and the module's __dict__ strongly, so that it can outlive it."""
 
+    # Once it is uninstalled it only passes calls on, for a trainer's forward that still holds it.
+    is_active = True
+    # Pickles of format 1 and before have one on each part, until the model above is called.
+    is_part = False
     _was_removed = False
 
     def __init__(self, module: nn.Module) -> None:
@@ -70,6 +74,13 @@ class BoundForward:
         own.install()
         return own
 
+    @classmethod
+    def within(cls, module: nn.Module) -> Self | None:
+        """The module's own, even if a trainer has since put a forward of its own around it."""
+        buried = getattr(vars(module).get(_REPLICATE), "__self__", None)
+        is_own = isinstance(buried, cls) and buried._reference() is module
+        return cls.of(module) or (buried if is_own else None)
+
     @property
     def module(self) -> nn.Module:
         module = self._reference()
@@ -79,13 +90,14 @@ class BoundForward:
         return module
 
     def install(self) -> None:
-        module = self._reference()
-        if module is not None and BoundForward.of(module) is None:
+        module, self.is_active = self._reference(), True
+        if module is not None and BoundForward.within(module) is not self:
             attributes = vars(module)
             self.previous = attributes.get("forward")
             attributes.update({"forward": self, _REPLICATE: getattr(self, _REPLICATE)})
 
     def uninstall(self) -> None:
+        self.is_active = False
         self._was_removed = True  # A copy may hold the method of this installation.
         self._remove_from(vars(self.module))
 

@@ -1,84 +1,205 @@
-"""Chooses between capturing a module whole, and running its code with each child captured."""
+"""Decides, for each call of a module, whether it is captured whole or its own code runs."""
 
-from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
-from torch.nn.parameter import is_lazy
+import torch
+from torch import Tensor, nn
 
-from xpufuse.graph.passes.embeddings import is_worth_pooling
-from xpufuse.runtime.backends.device_graphs import GRAPH_CLASSES
+from xpufuse.capture import caches, head
+from xpufuse.capture.capture import ABANDONED, Capture, run_own_code
+from xpufuse.capture.idle_regions import IdleCalls, signature_of
+from xpufuse.capture.structure import Structure, callable_children, structure_of
+from xpufuse.runtime.eligibility import is_observed, why_transformed
+from xpufuse.runtime.torch_internals import (
+    has_global_module_hooks,
+    is_fx_tracing,
+    is_in_backward,
+    is_recomputed,
+    tree_map_only,
+)
 
-# A stack with fewer blocks, or with fewer parameters in all, is quick to capture whole.
-FEWEST_BLOCKS = 3
-FEWEST_PARAMETERS = 48
-FEWEST_IN_A_BLOCK = 4
-# Up to this many, tracing every block adds a few seconds to the first call.
-MOST_IN_A_SHORT_STACK = 256
+if TYPE_CHECKING:
+    from xpufuse.capture.entries import Optimized
 
+# A forward that something other than we had put on the module itself.
+Previous = Callable[..., Any] | None
 
-class Structure(NamedTuple):
-    # The children with something to fuse, and each one's position if it is in a stack of its kind.
-    parts: dict[nn.Module, int | None]
-    # It holds a deep stack, whose block is captured once, or modules that FSDP gathers in turn.
-    must_split: bool
-    # The last Linear, unless that is in such a stack.
-    head: nn.Module | None
-    # It is only a short stack, on a GPU. There a call for each block would outlast the kernels.
-    is_short_stack: bool
-
-
-def structure_of(module: nn.Module) -> Structure:
-    _, *inner = modules = list(module.modules())
-    blocks = {block: at for each in modules for at, block in _repeated_blocks(each)}
-    is_sharded = any(hasattr(each, "_get_fsdp_state") for each in inner)
-    parts = {child: blocks.get(child) for child in _children(module) if _has_layers(child)}
-    last = next((each for each in reversed(inner) if type(each).forward is nn.Linear.forward), None)
-    is_stacked = any(each is last for block in blocks for each in block.modules())
-    head = None if is_stacked else last
-    is_short_stack = None not in parts.values() and not is_sharded and _is_short_on_a_gpu(module)
-    return Structure(parts, bool(blocks) or is_sharded, head, is_short_stack)
+_VALUES = (Tensor, bool, int, float, str, type(None), torch.dtype, torch.device)
+_VALUE_TYPES = frozenset(_VALUES)
 
 
-def _is_short_on_a_gpu(module: nn.Module) -> bool:
-    devices = [each.device.type for each in module.parameters()]
-    return len(devices) <= MOST_IN_A_SHORT_STACK and set(devices) <= GRAPH_CLASSES.keys()
+class _Current(threading.local):
+    # Whether a region's call is under way, and whether it wants none of its parts captured.
+    is_inside = is_unchanged = False
 
 
-def kind_of(module: nn.Module) -> object:
-    """Modules of one kind share their graphs."""
-    return type(module), tuple(each.size() for each in module.parameters() if not is_lazy(each))
+current = _Current()
 
 
-def _repeated_blocks(container: nn.Module) -> list[tuple[int, nn.Module]]:
-    if not isinstance(container, nn.ModuleList | nn.Sequential | nn.ModuleDict):
-        return []
-    # Each graph hands images back in their own layout, which would cost two copies a block.
-    sizes = {
-        child: len(parameters)
-        for child in container.children()
-        if len(parameters := list(child.parameters())) >= FEWEST_IN_A_BLOCK
-        and not any(isinstance(each, nn.Conv2d) for each in child.modules())
-    }
-    counts = Counter(map(kind_of, sizes))
-    blocks = [
-        (position, child)
-        for position, child in enumerate(container.children())
-        if child in sizes and counts[kind_of(child)] >= FEWEST_BLOCKS
-    ]
-    return blocks if sum(sizes[block] for _, block in blocks) >= FEWEST_PARAMETERS else []
+class Region:
+    """Of one module, which it does not hold. If its own code runs, its parts are regions too."""
+
+    # Its place in a stack of like blocks, and whether it is one of those or inside one.
+    position: int | None = None
+    is_repeated = False
+
+    # These wait for the first call, as adapters and FSDP often come after optimize().
+    capture: Capture | None = None
+    _structure: Structure
+    _children: list[int]
+
+    _has_run_in_parts = False
+    # The values of `training` with which it could not be captured whole.
+    _refused_modes: frozenset[bool] = frozenset()
+
+    def __init__(self, optimized: "Optimized", is_root: bool = False) -> None:
+        self.optimized = optimized
+        self._is_root = self._was_outermost = is_root
+        self._idle = IdleCalls()
+
+    def run(self, module: nn.Module, previous: Previous, args: Sequence[Any], kwargs: Any) -> Any:
+        # A checkpoint's recomputation has nothing around it, but must be as the first call was.
+        if not is_in_backward():
+            self._was_outermost = self._is_root or not current.is_inside
+        is_outermost, dtype = self._was_outermost, self.optimized.dtype
+        outer = current.is_inside, current.is_unchanged
+        current.is_inside, current.is_unchanged = True, False
+        try:
+            if dtype is None or not is_outermost:
+                return self._run(module, previous, args, kwargs, is_outermost)
+            return in_dtype(dtype, module, partial(self._run, module, previous, args, kwargs, True))
+        finally:
+            current.is_inside, current.is_unchanged = outer
+
+    def _run(
+        self,
+        module: nn.Module,
+        previous: Previous,
+        args: Sequence[Any],
+        kwargs: Any,
+        is_outermost: bool,
+    ) -> Any:
+        if is_watched():
+            return run_own_code(module, previous, *args, **kwargs)
+        if self.capture is None or (self._has_run_in_parts and self._children != _ids(module)):
+            self._plan(module)
+        choose = self._run_block if self.is_repeated else self._run_whole_or_in_parts
+        if watched := head.current.head:
+            args, kwargs = watched.settled((args, kwargs))
+        run = partial(choose, module, previous, args, kwargs)
+        if is_outermost and module.training and (layer := self._head_to_watch()):
+            return head.Head(layer, self.optimized.settings.keep_logits).watch(run)
+        if watched and watched.module is module and len(args) == 1 and previous is None:
+            return watched.logits(args[0], run)
+        return run()
+
+    def _plan(self, module: nn.Module) -> None:
+        self._structure, self._children = structure_of(module), _ids(module)
+        self.capture = self.optimized.prepare(module, self.is_repeated)
+
+    def _head_to_watch(self) -> nn.Module | None:
+        """Where the loss is in no graph, or must not be."""
+        is_apart = self._structure.must_split or not self.optimized.settings.keep_logits
+        trains = is_apart and not self.is_repeated and torch.is_grad_enabled()
+        return self._structure.head if trains else None
+
+    def _must_split(self, module: nn.Module, args: Sequence[Any], kwargs: Any) -> bool:
+        has_stack, last_layer, is_short_stack = self._structure
+        watched = head.current.head
+        return (
+            module.training in self._refused_modes
+            or (watched is not None and watched.module is last_layer and not is_recomputed())
+            or (has_stack and not (is_short_stack and not _objects_in((*args, *kwargs.values()))))
+        )
+
+    def _run_whole_or_in_parts(
+        self,
+        module: nn.Module,
+        previous: Previous,
+        args: Sequence[Any],
+        kwargs: Any,
+        has_stand_in: bool = False,
+    ) -> Any:
+        if self.capture and not self._must_split(module, args, kwargs):
+            signature = signature_of(module.training, args, kwargs)
+            if is_idle := signature is not None and self._idle.is_idle(signature):
+                current.is_unchanged = True
+                return run_own_code(module, previous, *args, **kwargs)
+            run: Callable[..., Any] = self.capture.run
+            if is_idle is None:
+                run = partial(self._idle.judge, signature, run)
+            split = partial(self._refuse, module.training)
+            result = run(module, previous, args, kwargs, split, has_stand_in)
+            if result is not ABANDONED:
+                return result
+        self._has_run_in_parts = True
+        return run_own_code(module, previous, *args, **kwargs)
+
+    def _refuse(self, is_training: bool) -> None:
+        self._refused_modes |= {is_training}
+
+    def _run_block(
+        self, module: nn.Module, previous: Previous, args: Sequence[Any], kwargs: Any
+    ) -> Any:
+        """Blocks share no graph if they are handed an object, unless it is an empty cache."""
+        objects = _objects_in((*args, *kwargs.values()))
+        if not objects:
+            return self._run_whole_or_in_parts(module, previous, args, kwargs)
+        cache, capture = objects[0], self.capture
+
+        def call(instead: object, is_captured: bool = False) -> Any:
+            values = [instead if each is cache else each for each in args]
+            keywords = {name: instead if each is cache else each for name, each in kwargs.items()}
+            if is_captured:
+                return self._run_whole_or_in_parts(module, previous, values, keywords, True)
+            return run_own_code(module, previous, *values, **keywords)
+
+        # For a single token, graphs would cost more than they gain.
+        is_one_token = bool(args) and isinstance(args[0], Tensor) and args[0].shape[1:-1] == (1,)
+        is_split = self._structure.must_split or module.training in self._refused_modes
+        if (
+            capture
+            and not (is_one_token or len(objects) > 1 or is_split or capture.needs_cache)
+            and self.position is not None
+            and caches.is_empty(cache, self.position)
+        ):
+            try:
+                return caches.run_with_stand_in(cache, call)
+            except caches.NeedsTheCache:
+                capture.needs_cache = True
+        self._has_run_in_parts, current.is_unchanged = True, is_one_token
+        return call(cache)
 
 
-def _children(module: nn.Module) -> Iterator[nn.Module]:
-    """Through the containers that cannot be called."""
-    for child in module.children():
-        yield from _children(child) if type(child).forward is nn.Module.forward else [child]
+def in_dtype(dtype: torch.dtype, module: nn.Module, run: Callable[[], Any]) -> Any:
+    device = next((each.device.type for each in module.parameters()), "cpu")
+    was_enabled = torch.is_autocast_enabled(device)
+    with torch.autocast(device, dtype):
+        out = run()
+    if was_enabled:
+        return out
+    # The caller's loss would get fp32 from autocast too.
+    return tree_map_only(Tensor, lambda each: each.float() if each.dtype == dtype else each, out)
 
 
-def _has_layers(module: nn.Module) -> bool:
-    return any(
-        not isinstance(each, nn.Embedding) or is_worth_pooling(parameter)
-        for each in module.modules()
-        for parameter in each.parameters(recurse=False)
-    )
+def is_watched() -> bool:
+    """Whether something follows the model's own calls, and would miss those of a graph."""
+    return bool(is_observed() or why_transformed() or is_fx_tracing() or has_global_module_hooks())
+
+
+def _ids(module: nn.Module) -> list[int]:
+    return [*map(id, callable_children(module))]
+
+
+def _objects_in(values: Sequence[Any]) -> list[Any]:
+    """Those that are neither plain values, nor tuples or lists of them."""
+    return [each for each in values if type(each) not in _VALUE_TYPES and _is_object(each)]
+
+
+def _is_object(value: object) -> bool:
+    if isinstance(value, (tuple, list)):
+        return bool(_objects_in(value))
+    return not isinstance(value, _VALUES)

@@ -10,30 +10,35 @@ from xpufuse import pickles
 from xpufuse.optim.adam import Adam, AdamW
 from xpufuse.optim.sgd import SGD
 
+_given_classes: dict[type, type[Optimizer]] = {each: each._stock for each in (SGD, Adam, AdamW)}
+
 
 def adopt(optimizer: Optimizer) -> bool:
     """Whether the optimizer now has the fused step. If not, it is unchanged.
 
     It takes PyTorch's SGD, Adam and AdamW, and their subclasses, unless the step was replaced.
     """
-    inner = unwrapped(optimizer)
-    if inner is not optimizer:
-        adopted = adopt(inner)
-        if adopted:
-            # With a GradScaler the wrapper remembers the step, and this makes it look again.
-            optimizer.__setstate__({})
-        return adopted
+    fused = _fused_class(type(unwrapped(optimizer)))
+    return fused is not None and _change_class(optimizer, fused)
 
-    given: Any = type(optimizer)
-    fused = _fused_class(given)
-    if fused is None or fused is given:
-        return fused is not None
+
+def release(optimizer: Optimizer) -> None:
+    """Gives the optimizer its own class and step again."""
+    if given := _given_classes.get(type(unwrapped(optimizer))):
+        _change_class(optimizer, given)
+
+
+def _change_class(wrapper: Optimizer, new: type[Optimizer]) -> bool:
+    optimizer = unwrapped(wrapper)
+    old = type(optimizer)
+    if new is old:
+        return True
     # A scheduler and accelerate each leave the old class's step on the instance.
     own_step = vars(optimizer).get("step")
-    if own_step is not None and _function_behind(own_step) is not given.step:
+    if own_step is not None and _function_behind(own_step) is not old.step:
         return False
 
-    optimizer.__class__ = fused
+    optimizer.__class__ = new
     optimizer._patch_step_function()
     vars(optimizer).pop("step", None)
     if hasattr(own_step, "_wrapped_by_lr_sched"):
@@ -41,6 +46,9 @@ def adopt(optimizer: Optimizer) -> bool:
         groups, optimizer.param_groups = optimizer.param_groups, []
         lr_scheduler.ConstantLR(optimizer)
         optimizer.param_groups = groups
+    if wrapper is not optimizer:
+        # With a GradScaler the wrapper remembers the step, and this makes it look again.
+        wrapper.__setstate__({})
     return True
 
 
@@ -73,7 +81,9 @@ def _fused_class(given: Any) -> type[Optimizer] | None:
     namespace = {"__reduce__": reduce}
     if given.zero_grad is not stock.zero_grad:
         namespace["zero_grad"] = given.zero_grad
-    return type(given.__name__, (fused, given), namespace)
+    derived = type(given.__name__, (fused, given), namespace)
+    _given_classes[derived] = given
+    return derived
 
 
 def _blank(given: Any) -> object:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from operator import attrgetter
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, cast
 
 import torch
@@ -65,8 +65,21 @@ schema_of: Callable[[OpOverload], torch.FunctionSchema] = attrgetter("_schema")
 version: Callable[[Tensor], int] = attrgetter("_version")
 
 _CALL = nn.Module._call_impl.__code__
+# The attribute to which a module's __call__ hands over, if it is set. Copies and pickles drop it.
+CALL_SLOT = "_compiled_call_impl"
+SLOT_CALLER = nn.Module._wrapped_call_impl.__code__
+# A module's call with all its hooks, which runs what is in that slot in place of its forward.
+call_slot_with_hooks = FunctionType(
+    _CALL.replace(co_names=tuple(CALL_SLOT if x == "forward" else x for x in _CALL.co_names)),
+    nn.Module._call_impl.__globals__,
+)
 # The ids of the code that calls a module's forward. With hooks, that is a function in _call_impl.
-FORWARD_CALLERS = {id(each) for each in (_CALL, *_CALL.co_consts) if isinstance(each, CodeType)}
+FORWARD_CALLERS = {
+    id(each)
+    for each in (_CALL, call_slot_with_hooks.__code__, *_CALL.co_consts)
+    if isinstance(each, CodeType)
+}
+_MODULE_GETATTR = nn.Module.__getattr__
 _top_saved_tensors_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 _sdpa_order = getattr(_C, "_get_sdp_priority_order", list)
 
@@ -137,6 +150,15 @@ def gradient_hooks(tensor: Tensor) -> dict[Any, Any]:
 
 def accumulation_hooks(parameter: Tensor) -> dict[Any, Any]:
     return parameter._post_accumulate_grad_hooks or {}
+
+
+def is_replica(module: nn.Module) -> bool:
+    """DataParallel makes those anew for every call."""
+    return "_is_replica" in vars(module)
+
+
+def is_fx_tracing() -> bool:
+    return nn.Module.__getattr__ is not _MODULE_GETATTR
 
 
 def has_output_hooks(module: nn.Module) -> bool:

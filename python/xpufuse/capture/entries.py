@@ -1,0 +1,140 @@
+"""Makes a region of whichever submodule uncaptured Python calls.
+
+A submodule's entry lies where Module.compile() puts its own. Dynamo mostly passes that by, so a
+graph of the module above is as it would be without.
+"""
+
+import sys
+import weakref
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch._dynamo.eval_frame import skip_code
+from torch.nn.utils.parametrize import ParametrizationList
+
+from xpufuse.capture import dynamo, frameworks, regions, tracing
+from xpufuse.capture.binding import BoundForward
+from xpufuse.capture.capture import Capture
+from xpufuse.capture.regions import Region
+from xpufuse.capture.structure import has_layers, is_callable, kind_of, repeated_blocks
+from xpufuse.graph.settings import Settings
+from xpufuse.runtime.torch_internals import (
+    CALL_SLOT,
+    FORWARD_CALLERS,
+    SLOT_CALLER,
+    call_slot_with_hooks,
+    is_recomputed,
+    is_replica,
+)
+
+set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+
+# Dynamo cannot trace the first, and the second is called to read a weight.
+_LEFT_ALONE = torch.jit.ScriptModule, ParametrizationList
+
+
+class Optimized:
+    """What the regions of one model share."""
+
+    def __init__(self, model: nn.Module, settings: Settings, dtype: torch.dtype | None) -> None:
+        self.model, self.settings, self.dtype = weakref.ref(model), settings, dtype
+        # One for each kind of module. Graphs take parameters as inputs, so copies share them too.
+        self.captures: dict[object, Capture] = {}
+
+    def attach(self, module: nn.Module, is_repeated: bool = False) -> None:
+        """Gives entries to the submodules, except to those that were optimized on their own."""
+        waiting, seen = [(module, is_repeated)], {module}
+        while waiting:
+            parent, is_repeated = waiting.pop()
+            blocks = repeated_blocks(parent)
+            for child in parent.children():
+                if child in seen or isinstance(child, _LEFT_ALONE) or _has_own_forward(child):
+                    continue
+                seen.add(child)
+                waiting.append((child, is_repeated or child in blocks))
+                if is_callable(child) and has_layers(child):
+                    entry = Entry.of(child) or Entry(child, Region(self)).install()
+                    if entry.region.optimized is self:
+                        entry.region.position = blocks.get(child)
+                        entry.region.is_repeated = waiting[-1][1]
+
+    def prepare(self, module: nn.Module, is_repeated: bool) -> Capture:
+        """For a region's first call, and its first with other children."""
+        self.attach(module, is_repeated)
+        if (model := self.model()) is not None:
+            frameworks.adapt(model)
+        return self.captures.setdefault(kind_of(module), Capture(self.settings))
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    if (forward := BoundForward.within(module)) and forward.is_part:
+        forward.uninstall()
+    return forward is not None and forward.is_active
+
+
+class Entry:
+    """Holds its module weakly, so that a deleted model goes at once."""
+
+    def __init__(self, module: nn.Module, region: Region) -> None:
+        self._reference, self.region = weakref.ref(module), region
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Entry | None":
+        """A copy of another module's __dict__ has that one's entry, and gets its own now."""
+        found = vars(module).get(CALL_SLOT)
+        if not isinstance(found, cls):
+            return None
+        if found._reference() is module:
+            return found
+        return cls(module, Region(found.region.optimized)).install()
+
+    def install(self) -> Self:
+        """Unless the user has compiled the module."""
+        attributes = vars(self._reference())
+        if isinstance(attributes.get(CALL_SLOT), Entry | None):
+            attributes[CALL_SLOT] = self
+        return self
+
+    def uninstall(self) -> None:
+        del vars(self._reference())[CALL_SLOT]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Is called twice: for the module's whole call, and then inside its hooks."""
+        module: Any = self._reference()
+        if torch.compiler.is_dynamo_compiling():
+            if _is_traced_for_a_copy():
+                torch._dynamo.graph_break()
+            return module._call_impl(*args, **kwargs)
+        caller = sys._getframe(1)
+        if id(caller.f_code) in FORWARD_CALLERS:
+            return self.region.run(module, vars(module).get("forward"), args, kwargs)
+        called = caller.f_locals["self"] if caller.f_code is SLOT_CALLER else module
+        # After a graph break, Dynamo is waiting to compile the next function that starts.
+        compiler = set_eval_frame(None)
+        try:
+            if (
+                (compiler and tracing.current.watch is None)
+                or (regions.current.is_unchanged and not is_recomputed())
+                or (called is not module and (is_replica(called) or not Entry.of(called)))
+            ):
+                set_eval_frame(compiler)
+                return called._call_impl(*args, **kwargs)
+            return call_slot_with_hooks(called, *args, **kwargs)
+        finally:
+            set_eval_frame(compiler)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For the modules that copy or pickle their whole __dict__."""
+        return type(None), ()
+
+
+skip_code(Entry.__call__.__code__)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_traced_for_a_copy() -> bool:
+    """Traced code cannot see its caller, so this asks Dynamo."""
+    frame = dynamo.root_frame().output.current_tx
+    entry, module = (each.symbolic_locals["self"].value for each in (frame, frame.parent))
+    return entry._reference() is not module
