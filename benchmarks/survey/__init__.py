@@ -1,0 +1,1 @@
+"""Many architectures, trained beside stock PyTorch: `python -m benchmarks.survey`."""
