@@ -1,6 +1,7 @@
 """A deep stack's cache, output layer and loss, which lie outside its blocks' one graph."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -133,8 +134,37 @@ def written_through_a_view(logits, tokens):
     return F.cross_entropy(rows, tokens.flatten())
 
 
+def written_after_a_copy(logits, tokens):
+    scaled = logits * 2
+    logits[..., 0] = -5
+    return loss_of(scaled, tokens)
+
+
+def chosen(logits, tokens):
+    return logits.log_softmax(-1).gather(-1, tokens.unsqueeze(-1)).squeeze(-1)
+
+
 OTHER_USES = {
-    "capped": lambda logits, tokens: loss_of(logits.tanh(), tokens),
+    "capped twice": lambda logits, tokens: loss_of(logits.tanh().tanh(), tokens),
+    "negated": lambda logits, tokens: loss_of(logits * -2, tokens),
+    "divided by a tensor": lambda logits, tokens: loss_of(
+        logits / logits.new_ones(()).exp(), tokens
+    ),
+    "capped and smoothed": lambda logits, tokens: F.cross_entropy(
+        logits.tanh().flatten(0, 1), tokens.flatten(), label_smoothing=0.1
+    ),
+    "gathered raw": lambda logits, tokens: logits.gather(-1, tokens[..., None]).square().sum(),
+    "gathered": lambda logits, tokens: chosen(logits, tokens).sum(),
+    "normalized over tokens": lambda logits, tokens: (
+        logits.log_softmax(1).gather(-1, tokens[..., None]).sum()
+    ),
+    "scaled after the softmax": lambda logits, tokens: (
+        (logits.log_softmax(-1) * 2).gather(-1, tokens[..., None]).sum()
+    ),
+    "a Function after a formula": lambda logits, tokens: (
+        Doubled.apply((3 * (logits / 2).tanh()).log_softmax(-1)).square().mean()
+    ),
+    "written after a copy": written_after_a_copy,
     "read as well": lambda logits, tokens: loss_of(logits, tokens) + logits.logsumexp(-1).mean(),
     "fewer classes": lambda logits, tokens: F.cross_entropy(logits[0, :, :20], tokens[0] // 2),
     "classes first": lambda logits, tokens: F.cross_entropy(logits.transpose(1, 2), tokens),
@@ -169,6 +199,108 @@ def test_logits_that_were_not_kept_say_so(tokens):
     assert "linear_cross_entropy" in kernels
     with pytest.raises(ArgumentError, match="keep_logits is False"):
         model.logits.argmax(-1)
+
+
+def test_stored_logits_are_never_made_from_later_weights(tokens):
+    def stores(loss):
+        inner = with_loss(loss)
+        return xpufuse.optimize(
+            Net(lambda m, x: m.inner(x)[0], inner=inner).to(DEVICE), keep_logits=False
+        )
+
+    spent, gathered = stores(loss_of), stores(lambda logits, x: chosen(logits, x).sum())
+    with torch.no_grad():
+        expected = F.linear(gathered.inner.embedding(tokens), *gathered.inner.head.parameters())
+    for model in (spent, gathered):
+        model(tokens).backward()
+        torch.optim.SGD(model.parameters(), lr=1).step()
+    torch.testing.assert_close(gathered.inner.logits + 0, expected)
+    with pytest.raises(ArgumentError, match="keep_logits is False"):
+        spent.inner.logits.argmax(-1)
+
+
+def test_what_is_made_of_the_logits_beside_the_loss_comes_back(tokens):
+    def forward(m, tokens):
+        logits = m.head(m.embedding(tokens))
+        return loss_of(logits, tokens), logits / 2
+
+    model = Net(forward, embedding=nn.Embedding(VOCABULARY, 8), head=nn.Linear(8, VOCABULARY))
+    ours, stock, _ = judge(model, lambda m: m(tokens), keep_logits=False)
+    torch.testing.assert_close(ours[1], stock[1])
+
+
+def preference_loss(logits, tokens):
+    rewards = chosen(logits[:, :-1].float() / 0.7, tokens[:, 1:]).sum(-1)
+    return -F.logsigmoid(0.1 * (rewards[0] - rewards[1]))
+
+
+def capped_loss(logits, tokens, reduction):
+    labels = tokens.masked_fill(tokens % 3 == 0, 1).flatten()
+    logits = 1.5 * torch.tanh(logits * 0.5 / 0.75)
+    losses = F.cross_entropy(logits.flatten(0, 1), labels, ignore_index=1, reduction=reduction)
+    return losses.square().sum()
+
+
+# Each with the operator that it becomes.
+FORMULAS = {
+    "scaled": (lambda logits, tokens: loss_of(logits / 3, tokens), "linear_cross_entropy"),
+    "capped mean": (partial(capped_loss, reduction="mean"), "linear_log_probs"),
+    "capped rows": (partial(capped_loss, reduction="none"), "linear_log_probs"),
+    "preference": (preference_loss, "linear_log_probs"),
+    "several classes": (
+        lambda logits, tokens: torch.gather(
+            F.log_softmax(logits, dim=2), dim=2, index=torch.stack([tokens, tokens // 2], -1)
+        ).sum(),
+        "linear_log_probs",
+    ),
+}
+
+
+@pytest.mark.parametrize("is_a_module", [True, False])
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_a_formula_of_the_logits_does_without_them(formula, is_a_module, tokens):
+    """An output layer that is no module is found in the graph."""
+    loss, operator = FORMULAS[formula]
+
+    def forward(m, tokens):
+        x = m.embedding(tokens)
+        return (loss(m.head(x) if is_a_module else F.linear(x, m.embedding.weight), tokens),)
+
+    head = {"head": nn.Linear(8, VOCABULARY)} if is_a_module else {}
+    model = Net(forward, embedding=nn.Embedding(VOCABULARY, 8), **head)
+    _, _, kernels = judge(model, lambda m: m(tokens), keep_logits=False)
+    assert operator in kernels
+    assert "linear" not in kernels
+
+
+def test_a_negative_index_is_refused_as_gather_refuses_it(tokens):
+    model = with_loss(lambda logits, tokens: chosen(logits, torch.full_like(tokens, -100)))
+    with pytest.raises(RuntimeError, match="-100"):
+        xpufuse.optimize(model, keep_logits=False)(tokens.cpu())
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "operator"),
+    [
+        ("Gemma2", {"final_logit_softcapping": 0.5, "head_dim": 8}, "linear_log_probs"),
+        ("Cohere", {"logit_scale": 0.3}, "linear_cross_entropy"),
+        ("Granite", {"logits_scaling": 3.0}, "linear_cross_entropy"),
+    ],
+)
+@traces_transformers
+def test_models_that_scale_or_cap_their_logits_drop_them(name, options, operator, tokens):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = getattr(transformers, f"{name}Config")(
+        vocab_size=VOCABULARY, eos_token_id=2, bos_token_id=1, **sizes, **heads, **options
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).train()
+    ours, _, kernels = judge(
+        model, lambda m: m(tokens, labels=tokens, use_cache=False), keep_logits=False
+    )
+    assert ours.logits is None
+    assert operator in kernels
 
 
 class Cache:

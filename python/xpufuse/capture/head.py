@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xpufuse.capture.lazy_logits import LazyLogits
+from xpufuse.capture.lazy_logits import Layer, LazyLogits
 from xpufuse.capture.logits import LogitsViews
 from xpufuse.runtime.torch_internals import has_output_hooks, is_recomputed, tree_map_only
 
@@ -18,7 +18,7 @@ class Head:
     def __init__(self, module: nn.Module, keep_logits: bool) -> None:
         self.module, self.keep_logits = module, keep_logits
         self.views = LogitsViews()
-        self.has_lazy_logits = False
+        self.lazy_layers: list[Layer] = []
 
     def watch(self, run_model: Callable[[], Any]) -> Any:
         outer, current.head = current.head, self
@@ -27,7 +27,9 @@ class Head:
         finally:
             current.head = outer
             self.views.unmark()
-        return _replace_lazy(_value_unless_spent, out) if self.has_lazy_logits else out
+        for layer in self.lazy_layers:
+            layer.settle()
+        return _replace_lazy(_value_unless_spent, out) if self.lazy_layers else out
 
     def logits(self, x: Tensor, run_layer: Callable[[], Tensor]) -> Tensor:
         module: Any = self.module
@@ -36,13 +38,14 @@ class Head:
         if self.keep_logits or not torch.is_grad_enabled():
             self.views.mark(out := run_layer())
             return out
-        self.has_lazy_logits = True
-        return LazyLogits.linear(x, module.weight, module.bias)
+        logits = LazyLogits.linear(x, module.weight, module.bias)
+        self.lazy_layers.append(logits.layer)
+        return logits
 
     def settled(self, arguments: Any) -> Any:
         """As plain tensors, for a part of the model that comes after its head."""
         self.views.unmark()
-        return _replace_lazy(LazyLogits.value, arguments) if self.has_lazy_logits else arguments
+        return _replace_lazy(LazyLogits.value, arguments) if self.lazy_layers else arguments
 
 
 class _Current(threading.local):
@@ -54,7 +57,7 @@ current = _Current()
 
 def _value_unless_spent(logits: LazyLogits) -> Tensor | None:
     layer = logits.layer
-    layer.is_dropped = layer.has_given_loss and not layer.is_computed
+    layer.is_dropped = not layer.is_computed
     return None if layer.is_dropped else logits.value()
 
 
