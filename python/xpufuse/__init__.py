@@ -5,7 +5,7 @@ from xpufuse import compatibility  # noqa: F401
 # isort: split
 from xpufuse import functional, optim, testing
 from xpufuse.errors import ArgumentError, FallbackWarning
-from xpufuse.optimization import explain, optimize, restore
+from xpufuse.optimization import explain, optimize, report, restore
 from xpufuse.pickles import unpickle
 from xpufuse.recording import Call, record
 from xpufuse.runtime.backends import BackendInfo, backend_info, empty_cache, measure_fma_peak
@@ -29,6 +29,7 @@ __all__ = [
     "optimize",
     "record",
     "replay",
+    "report",
     "restore",
     "split_fp32",
     "testing",

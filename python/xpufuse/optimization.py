@@ -10,10 +10,11 @@ from torch.optim import Optimizer
 from xpufuse.errors import ArgumentError
 from xpufuse.graph.settings import Settings
 from xpufuse.optim import in_backward
-from xpufuse.optim.adoption import adopt, release
+from xpufuse.optim.adoption import adopt, release, unwrapped
 
 if TYPE_CHECKING:
     from xpufuse.capture.explanation import Explanation
+    from xpufuse.capture.reporting import Report
 
 M = TypeVar("M", bound=nn.Module)
 Opt = TypeVar("Opt", bound=Optimizer)
@@ -64,7 +65,9 @@ def optimize(
         adopt(optimizer)
     settings = Settings(channels_last, fold_batch_norm, step_in_backward, keep_logits)
     detach(module)
-    Forward(module, settings, None if dtype == torch.float32 else dtype).install()
+    (forward := Forward(module, settings, None if dtype == torch.float32 else dtype)).install()
+    if forward.region:
+        forward.region.optimized.ledger.expect_training(module, optimizer and unwrapped(optimizer))
     frameworks.adapt(module)
     return model if optimizer is None else (model, optimizer)
 
@@ -128,3 +131,16 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> "Explanation"
     explanation = observed(_checked(model, None, None, False), inputs, keywords)
     explanation.print()
     return explanation
+
+
+def report(model: nn.Module) -> "Report":
+    """Prints what the model's calls since optimize() have run, what they have not, and why.
+
+    It calls nothing, so it works under any trainer. The model may be inside any wrapper.
+    """
+    from xpufuse.capture.reporting import gather
+
+    _check_types("report", model, None)
+    found = gather(model)
+    found.print()
+    return found

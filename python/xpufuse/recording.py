@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,15 +15,24 @@ class Call:
     implementation: str
     declined: dict[str, str]
 
+    @property
+    def ran_in(self) -> str:
+        if self.implementation != "reference":
+            return f"{self.implementation} on {self.backend}"
+        return f"PyTorch: {next(iter(self.declined.values()), 'there is no kernel')}"
+
     def __str__(self) -> str:
         reasons = "".join(f"; {name} declined: {why}" for name, why in self.declined.items())
         return f"{self.operator}: {self.implementation} on {self.backend}{reasons}"
 
 
 # For the whole process, because autograd runs backward passes on threads of its own.
+# A listener must hear of every call, so nothing is replayed or skipped while there is one.
 listeners: dict[object, Callable[[Call], None]] = {}
 if os.environ.get("XPUFUSE_VERBOSE", "0") not in ("", "0"):
     listeners["verbose"] = lambda call: print(f"xpufuse: {call}", file=sys.stderr)
+# By thread, the calls that overhear() has collected.
+overhearers: dict[int, list[Call]] = {}
 
 
 def announce(
@@ -42,3 +52,16 @@ def record() -> Iterator[list[Call]]:
         yield calls
     finally:
         del listeners[key]
+
+
+@contextmanager
+def overhear() -> Iterator[list[Call]]:
+    """As record(), for this thread. It changes nothing that runs, so it misses replayed calls."""
+    try:
+        yield overhearers.setdefault(threading.get_ident(), [])
+    finally:
+        del overhearers[threading.get_ident()]
+
+
+def mention(call: Call) -> None:
+    overhearers.get(threading.get_ident(), []).append(call)

@@ -14,8 +14,10 @@ from torch._dynamo.eval_frame import skip_code
 from torch.nn.utils.parametrize import ParametrizationList
 
 from xpufuse.capture import dynamo, frameworks, regions, tracing
+from xpufuse.capture.alarm import Alarm
 from xpufuse.capture.binding import BoundForward
 from xpufuse.capture.capture import Capture
+from xpufuse.capture.ledger import Ledger
 from xpufuse.capture.regions import Region
 from xpufuse.capture.structure import has_layers, is_callable, kind_of, repeated_blocks
 from xpufuse.graph.settings import Settings
@@ -41,6 +43,8 @@ class Optimized:
         self.model, self.settings, self.dtype = weakref.ref(model), settings, dtype
         # One for each kind of module. Graphs take parameters as inputs, so copies share them too.
         self.captures: dict[object, Capture] = {}
+        # Stepping in backward would take a hook for the user's, and is training beyond doubt.
+        self.ledger = Ledger(Alarm(model, may_hook=not settings.step_in_backward))
 
     def attach(self, module: nn.Module, is_repeated: bool = False) -> None:
         """Gives entries to the submodules, except to those that were optimized on their own."""

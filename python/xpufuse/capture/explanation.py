@@ -8,18 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
 
-from xpufuse.capture.forward import Forward, detach
+from xpufuse.capture import tally
+from xpufuse.capture.census import members
+from xpufuse.capture.forward import Forward, detach, settings_of
+from xpufuse.capture.notes import listed, notes_on, show, table
 from xpufuse.capture.running import graphs_run_by
 from xpufuse.graph.settings import Settings
 from xpufuse.recording import Call, record
 
-_MOST_NAMES = 2
+_SKIPS_CAPTURE = tally.GLOBAL_HOOK, tally.DISPATCH_MODE, tally.TRACED
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,7 @@ class Entry:
 
     @property
     def ran(self) -> str:
-        return "\n".join(dict.fromkeys(map(_describe, self.calls))) or "PyTorch"
-
-
-def _describe(call: Call) -> str:
-    if call.implementation != "reference":
-        return f"{call.implementation} on {call.backend}"
-    return f"PyTorch: {next(iter(call.declined.values()), 'there is no kernel')}"
+        return "\n".join(dict.fromkeys(call.ran_in for call in self.calls)) or "PyTorch"
 
 
 @dataclass
@@ -57,9 +52,7 @@ class Explanation:
         return [entry for entry in self.entries if entry.reason is not None]
 
     def print(self) -> None:
-        sections = ("Fused", self.fused), ("Not fused", self.unfused)
-        tables = [_table(title, entries) for title, entries in sections if entries]
-        Console(markup=False, highlight=False, emoji=False).print(*tables, *self.notes, sep="\n")
+        show(_table("Fused", self.fused), _table("Not fused", self.unfused), *self.notes)
 
     def __repr__(self) -> str:
         return f"<Explanation: {len(self.fused)} calls fused, {len(self.unfused)} not>"
@@ -69,29 +62,26 @@ def _table(title: str, entries: list[Entry]) -> Table:
     groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for entry in entries:
         groups[entry.pattern, entry.ran, *filter(None, [entry.reason])].append(entry.layer)
-    why = ["Why"] if entries[0].reason else []
-    table = Table("Calls", "Layers", "Pattern", "Ran in", *why, title=title, box=None)
-    for column in table.columns:
-        column.overflow = "fold"
-    for cells, layers in groups.items():
-        table.add_row(*map(Text, (str(len(layers)), _list(layers), *cells)))
-    return table
-
-
-def _list(layers: list[str]) -> str:
-    names = list(dict.fromkeys(filter(None, layers)))
-    return ", ".join(names[:_MOST_NAMES] + ["..."] * (len(names) > _MOST_NAMES))
+    why = ["Why"] if entries and entries[0].reason else []
+    rows = ((len(layers), listed(layers), *cells) for cells, layers in groups.items())
+    return table(title, ["Calls", "Layers", "Pattern", "Ran in", *why], rows)
 
 
 def observed(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Explanation:
     """The model is optimized for this call, whether or not it was before."""
     with ExitStack() as undo:
-        if not ((own := Forward.of(model)) and own.settings):
+        if settings_of(model) is None:
+            regions = {own: own.region for own in map(Forward.within, model.modules()) if own}
             for forward in detach(model):
                 undo.callback(forward.install)
+            for own, region in regions.items():
+                undo.callback(setattr, own, "region", region)
             Forward(model, Settings()).install()
             undo.callback(detach, model)
         _keep_state(model, undo)
+        for each in members(model):  # report() is of the real calls.
+            undo.callback(setattr, each.region, "tally", each.region.tally)
+            each.region.tally = tally.Tally()
         with graphs_run_by(observer := Observer(model)):
             model(*inputs, **keywords)
         return observer.finish(model)
@@ -131,26 +121,19 @@ class Observer:
         end = getattr(module, "compile_subgraph_reason", None)
         if end is not None and end.graph_break:
             self._note(f"A graph ends early: {end.reason.splitlines()[0]}")
-        if reason := module.meta.get("layout"):
-            self._note(f"Channels-last is not used: {reason}.")
-        self._note_replay(module)
+        for note in notes_on(module):
+            self._note(note)
         return _Stepper(module, self).run(*args)
 
-    def _note_replay(self, module: GraphModule) -> None:
-        for reason, names in module.meta.get("unreplayed", {}).items():
-            self._note(f"Not replayed, because {reason}: {_list(names)}")
-        for segment in filter(None, (node.meta.get("segment") for node in module.graph.nodes)):
-            self._note("Calls that repeat are replayed as device graphs.")
-            for reason in segment.refusals:
-                self._note(f"Some calls were not replayed, because {reason}.")
-
     def finish(self, model: nn.Module) -> Explanation:
-        for forward in filter(None, map(Forward.of, model.modules())):
-            for reason in forward.refusals:
+        for each in members(model):
+            for reason in each.region.refusals:
                 self._note(f"Some Python runs uncaptured: {reason}")
+            if (why := each.region.tally.reason) in _SKIPS_CAPTURE:
+                self._note(f"Modules run unchanged, because {why}.")
         if layers := [name for key, name in self.layers.items() if key in self.unseen]:
             self._note(
-                f"Layers that were not called, or not captured: {len(layers)} ({_list(layers)})"
+                f"Layers that were not called, or not captured: {len(layers)} ({listed(layers)})"
             )
         return self.explanation
 

@@ -55,7 +55,7 @@ class _GraphCall(NamedTuple):
 _numbers = itertools.count()
 
 
-def begin_graph(meta: dict[str, Any], args: Sequence[Any], is_first: bool) -> str:
+def begin_graph(meta: dict[str, Any], args: Sequence[Any]) -> str:
     """Marks a graph's start, and returns the mark for its end."""
     mark(BEGIN)
     if "unreplayed" not in meta:  # It has no device graphs, so the profile shows all that it runs.
@@ -64,7 +64,7 @@ def begin_graph(meta: dict[str, Any], args: Sequence[Any], is_first: bool) -> st
     sizes = [each.numel() for each in args if type(each) is Tensor and each.requires_grad]
     sizes = sizes or [each.numel() for each in args if type(each) is Tensor]
     for counter in [*counters]:
-        counter.replayable[number] = _GraphCall(meta, max([1, *sizes]), is_first)
+        counter.replayable[number] = _GraphCall(meta, max([1, *sizes]), "has_run" not in meta)
     return f"{END} {_GRAPH} {number}"
 
 
@@ -74,6 +74,8 @@ class Counter:
     def __init__(self, flops: Flops) -> None:
         self.flops = flops
         self.replayable: dict[int, _GraphCall] = {}
+        # Whether a graph may have been replayed whose FLOPs are not known.
+        self.has_gaps = False
 
     @contextmanager
     def marking(self) -> Iterator[None]:
@@ -113,6 +115,7 @@ class Counter:
         # A replay shows nothing, so it goes by the graph's first call, which is never replayed.
         if call.is_first:
             call.meta["flops_per_element"] = seen / call.size
+        self.has_gaps |= "flops_per_element" not in call.meta
         return float(call.meta.get("flops_per_element", seen / call.size) * call.size)
 
 

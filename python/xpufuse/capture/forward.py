@@ -41,12 +41,6 @@ class Forward(BoundForward):
         super().uninstall()
         self.region = None
 
-    @property
-    def refusals(self) -> list[str]:
-        """Why some of the model's code is in no graph."""
-        captures = self.region.optimized.captures.values() if self.region else ()
-        return [reason for capture in captures for reason in capture.refusals]
-
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.compiler.is_dynamo_compiling() and self.region:
             return self.region.run(self.module, self.previous, args, kwargs)
@@ -121,7 +115,7 @@ def detach(model: nn.Module) -> list[Forward | Entry]:
 
 
 def is_watched(_: object) -> bool:
-    return regions.is_watched()
+    return regions.why_watched() is not None
 
 
 def region_of(module: nn.Module) -> Region | None:

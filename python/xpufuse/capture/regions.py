@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from xpufuse.capture import caches, head
+from xpufuse.capture import caches, head, tally
 from xpufuse.capture.capture import ABANDONED, Capture, run_own_code
 from xpufuse.capture.idle_regions import IdleCalls, signature_of
+from xpufuse.capture.running import runner
 from xpufuse.capture.structure import Structure, callable_children, structure_of
-from xpufuse.runtime.eligibility import is_observed, why_transformed
+from xpufuse.runtime.eligibility import why_transformed
 from xpufuse.runtime.torch_internals import (
+    dispatch_mode_count,
     has_global_module_hooks,
     is_fx_tracing,
     is_in_backward,
@@ -59,18 +61,27 @@ class Region:
         self.optimized = optimized
         self._is_root = self._was_outermost = is_root
         self._idle = IdleCalls()
+        self.tally = tally.Tally()
+
+    @property
+    def refusals(self) -> tuple[str, ...]:
+        """Why some of its module's code is in no graph."""
+        return (*self.capture.refusals,) if self.capture else ()
 
     def run(self, module: nn.Module, previous: Previous, args: Sequence[Any], kwargs: Any) -> Any:
         # A checkpoint's recomputation has nothing around it, but must be as the first call was.
         if not is_in_backward():
             self._was_outermost = self._is_root or not current.is_inside
-        is_outermost, dtype = self._was_outermost, self.optimized.dtype
         outer = current.is_inside, current.is_unchanged
         current.is_inside, current.is_unchanged = True, False
+        self.tally.calls += 1
         try:
-            if dtype is None or not is_outermost:
-                return self._run(module, previous, args, kwargs, is_outermost)
-            return in_dtype(dtype, module, partial(self._run, module, previous, args, kwargs, True))
+            if not self._was_outermost:
+                return self._run(module, previous, args, kwargs, False)
+            run = partial(self._run, module, previous, args, kwargs, True)
+            if (dtype := self.optimized.dtype) is not None:
+                run = partial(in_dtype, dtype, module, run)
+            return self.optimized.ledger.follow(self.tally, run)
         finally:
             current.is_inside, current.is_unchanged = outer
 
@@ -82,7 +93,8 @@ class Region:
         kwargs: Any,
         is_outermost: bool,
     ) -> Any:
-        if is_watched():
+        if reason := why_watched():
+            self.tally.count_unchanged(reason)
             return run_own_code(module, previous, *args, **kwargs)
         if self.capture is None or (self._has_run_in_parts and self._children != _ids(module)):
             self._plan(module)
@@ -106,14 +118,15 @@ class Region:
         trains = is_apart and not self.is_repeated and torch.is_grad_enabled()
         return self._structure.head if trains else None
 
-    def _must_split(self, module: nn.Module, args: Sequence[Any], kwargs: Any) -> bool:
+    def _why_split(self, module: nn.Module, args: Sequence[Any], kwargs: Any) -> str | None:
         has_stack, last_layer, is_short_stack = self._structure
+        if module.training in self._refused_modes:
+            return tally.REFUSED
+        if has_stack and not (is_short_stack and not _objects_in((*args, *kwargs.values()))):
+            return tally.STACK
         watched = head.current.head
-        return (
-            module.training in self._refused_modes
-            or (watched is not None and watched.module is last_layer and not is_recomputed())
-            or (has_stack and not (is_short_stack and not _objects_in((*args, *kwargs.values()))))
-        )
+        has_head = watched is not None and watched.module is last_layer and not is_recomputed()
+        return tally.HEAD if has_head else None
 
     def _run_whole_or_in_parts(
         self,
@@ -123,18 +136,31 @@ class Region:
         kwargs: Any,
         has_stand_in: bool = False,
     ) -> Any:
-        if self.capture and not self._must_split(module, args, kwargs):
+        reason = self._why_split(module, args, kwargs)
+        if self.capture and not reason:
             signature = signature_of(module.training, args, kwargs)
             if is_idle := signature is not None and self._idle.is_idle(signature):
                 current.is_unchanged = True
+                self.tally.count_unchanged(tally.IDLE)
                 return run_own_code(module, previous, *args, **kwargs)
             run: Callable[..., Any] = self.capture.run
             if is_idle is None:
                 run = partial(self._idle.judge, signature, run)
             split = partial(self._refuse, module.training)
-            result = run(module, previous, args, kwargs, split, has_stand_in)
+            own, outer, graph_calls = self.tally, runner.tally, self.tally.graph_calls
+            runner.tally = own
+            try:
+                result = run(module, previous, args, kwargs, split, has_stand_in)
+            finally:  # A checkpoint ends its recomputation with an exception.
+                runner.tally = outer
+                if has_graphs := own.graph_calls != graph_calls:
+                    own.captured, own.reason = own.captured + 1, None
+                    self.optimized.ledger.captured_calls += 1
             if result is not ABANDONED:
+                if not has_graphs:
+                    own.count_unchanged(tally.NO_GRAPH)
                 return result
+        self.tally.count_unchanged(reason or tally.REFUSED)
         self._has_run_in_parts = True
         return run_own_code(module, previous, *args, **kwargs)
 
@@ -171,6 +197,8 @@ class Region:
             except caches.NeedsTheCache:
                 capture.needs_cache = True
         self._has_run_in_parts, current.is_unchanged = True, is_one_token
+        reason = tally.REFUSED if module.training in self._refused_modes else tally.CACHE
+        self.tally.count_unchanged(tally.ONE_TOKEN if is_one_token else reason)
         return call(cache)
 
 
@@ -185,9 +213,13 @@ def in_dtype(dtype: torch.dtype, module: nn.Module, run: Callable[[], Any]) -> A
     return tree_map_only(Tensor, lambda each: each.float() if each.dtype == dtype else each, out)
 
 
-def is_watched() -> bool:
-    """Whether something follows the model's own calls, and would miss those of a graph."""
-    return bool(is_observed() or why_transformed() or is_fx_tracing() or has_global_module_hooks())
+def why_watched() -> str | None:
+    """What follows the model's own calls, and would miss those of a graph."""
+    if why_transformed() or is_fx_tracing() or torch.compiler.is_compiling():
+        return tally.TRACED
+    if dispatch_mode_count():
+        return tally.DISPATCH_MODE
+    return tally.GLOBAL_HOOK if has_global_module_hooks() else None
 
 
 def _ids(module: nn.Module) -> list[int]:

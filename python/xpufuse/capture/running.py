@@ -1,6 +1,7 @@
 """Runs a rewritten graph, or lets explain() run it."""
 
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from traceback import walk_tb
@@ -10,11 +11,14 @@ import torch
 from torch.fx import GraphModule
 
 from xpufuse.capture.flops import begin_graph
+from xpufuse.capture.tally import Tally
 from xpufuse.runtime.flop_marks import counters, mark
 
 
 class _Runner(threading.local):
     instead: Callable[..., Any] | None = None
+    # Of the region whose captured call is under way.
+    tally: Tally | None = None
 
 
 runner = _Runner()
@@ -34,9 +38,11 @@ def run(module: GraphModule, *args: Any) -> Any:
     """An error leaves no mode on, although in a graph a `with` is only two calls."""
     if (guard := module.meta.get("guard")) and not guard.holds(args):
         module = guard.fallback()
-    meta = module.meta
-    calls = meta["calls"] = meta.get("calls", 0) + 1
-    end_mark = begin_graph(meta, args, calls == 1) if counters else None
+    if tally := runner.tally:
+        tally.graph_calls += 1
+        tally.graphs[weakref.ref(module)] += 1
+    end_mark = begin_graph(module.meta, args) if counters else None
+    module.meta["has_run"] = True
     instead, was_grad_enabled = runner.instead, torch.is_grad_enabled()
     try:
         return module.forward(*args) if instead is None else instead(module, *args)

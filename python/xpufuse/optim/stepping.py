@@ -51,6 +51,15 @@ def step_parameter(rule: Rule, parameter: Tensor, gradient: Tensor | Factors) ->
     step_group(rule, [parameter])
 
 
+def objections_to_group(rule: Rule) -> list[str]:
+    """Why PyTorch would now step some of the group's parameters."""
+    if objection := _why_not_group(rule):
+        return [objection]
+    trained = (each for each in rule.group["params"] if each.requires_grad)
+    found = (_backend_of(rule, each, each) for each in trained)
+    return [each for each in found if isinstance(each, str)]
+
+
 def _share_out(
     rule: Rule, parameters: Sequence[Tensor], objection: str | None, batches: dict[Any, Batch]
 ) -> None:

@@ -28,6 +28,8 @@ class Choice(NamedTuple):
         backend = self.backend.name if self.backend else "torch"
         call = partial(recording.announce, operator, backend, self.kernel, self.declined)
         each_time_if(recording.listeners, call)
+        overheard = recording.Call(operator, backend, self.kernel, dict(self.declined))
+        each_time_if(recording.overhearers, partial(recording.mention, overheard))
 
 
 @deciding

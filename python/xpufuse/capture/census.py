@@ -1,0 +1,71 @@
+"""Finds a model's regions, and from their tallies the layers that no graph has held."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import nn
+
+from xpufuse.capture.flops import Flops
+from xpufuse.capture.tally import IDLE, ONE_TOKEN, CallKind, Tally
+
+if TYPE_CHECKING:
+    from xpufuse.capture.regions import Region
+
+
+class Member(NamedTuple):
+    name: str
+    module: nn.Module
+    region: "Region"
+    # Of its own region and of those around it, the innermost first, if they have been called.
+    called: tuple[Tally, ...]
+
+    @property
+    def is_layer(self) -> bool:
+        return isinstance(self.module, nn.Linear | nn.modules.conv._ConvNd)
+
+    @property
+    def is_uncaptured(self) -> bool:
+        """Whether some of its calls have run outside any graph."""
+        bypassed = (IDLE in each.unchanged or ONE_TOKEN in each.unchanged for each in self.called)
+        return bool(self.region.tally.unchanged) or any(bypassed)
+
+    @property
+    def is_unreached(self) -> bool:
+        """Whether it has neither been called, nor been part of a captured call."""
+        is_held = any(each.captured for each in self.called)
+        return not (self.region.tally.calls or is_held or self.is_uncaptured)
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether Dynamo has met its parameters. If we have not, a torch.compile has."""
+        marked = (hasattr(each, "_dynamo_static_input_type") for each in self.module.parameters())
+        return any(marked)
+
+
+def members(model: nn.Module) -> list[Member]:
+    """The modules that have a region, outermost first. The model may be a wrapper without one."""
+    from xpufuse.capture.forward import region_of  # Regions import this.
+
+    found, seen = [], set()
+    waiting: list[tuple[str, nn.Module, tuple[Tally, ...]]] = [("", model, ())]
+    while waiting:
+        name, module, called = waiting.pop()
+        if module in seen:
+            continue
+        seen.add(module)
+        if region := region_of(module):
+            called = (region.tally, *called) if region.tally.calls else called
+            found.append(Member(name, module, region, called))
+        for own, child in reversed([*module.named_children()]):
+            waiting.append((f"{name}.{own}" if name else own, child, called))
+    return found
+
+
+def flops_of(kinds: Iterable[CallKind]) -> Flops:
+    """Of all the calls of those kinds that have been watched."""
+    found = Flops()
+    for kind in kinds:
+        if flops := kind.flops:
+            found.captured += flops.captured * kind.calls
+            found.total += flops.total * kind.calls
+    return found
