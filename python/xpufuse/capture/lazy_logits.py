@@ -244,10 +244,8 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, bias = (
-            each if each is None else each.to(grad.dtype) for each in ctx.saved_tensors
-        )
-        needs = ctx.needs_input_grad
+        saved: list[Any] = [None if x is None else x.to(grad.dtype) for x in ctx.saved_tensors]
+        (x, weight, bias), needs = saved, ctx.needs_input_grad
         if ctx.formula != LogitFormula():
             grad = ctx.formula.backward(F.linear(x, weight, bias), grad)
         rows = grad.reshape(-1, grad.size(-1))

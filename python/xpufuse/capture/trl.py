@@ -63,7 +63,7 @@ def attach_references(model: nn.Module) -> None:
 
 def detach_references(model: nn.Module) -> None:
     for reference, optimized in list(_references.items()):
-        if optimized.model() in model.modules():
+        if any(each is optimized.model() for each in model.modules()):
             del _references[reference]
             if _owners(reference) == {optimized}:
                 detach(reference)

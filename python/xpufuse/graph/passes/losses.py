@@ -47,7 +47,8 @@ def _put_off(path: list[Node], lazy_linear: Callable[..., Tensor]) -> None:
 
 def _from_output_layer(loss: Node, steps: tuple[str, ...]) -> list[Node]:
     """That layer and the nodes between it and the loss, or none."""
-    node, path = loss.all_input_nodes[0], []
+    node = loss.all_input_nodes[0]
+    path: list[Node] = []
     while _has_one_reader(node) and (
         is_call(node, *CASTS, *RESHAPES, "getitem") or _is_step(node, steps)
     ):
