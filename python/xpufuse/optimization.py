@@ -53,7 +53,6 @@ def optimize(
     for images. `step_in_backward` updates each weight as its gradient is computed. With
     `keep_logits=False`, a training call that computes its own loss returns None for its logits.
     """
-    from xpufuse.capture import frameworks
     from xpufuse.capture.forward import Forward, detach
 
     module = _checked(model, optimizer, dtype, step_in_backward)
@@ -68,7 +67,6 @@ def optimize(
     (forward := Forward(module, settings, None if dtype == torch.float32 else dtype)).install()
     if forward.region:
         forward.region.optimized.ledger.expect_training(module, optimizer and unwrapped(optimizer))
-    frameworks.adapt(module)
     return model if optimizer is None else (model, optimizer)
 
 
@@ -82,12 +80,14 @@ def restore(model: M, optimizer: Opt) -> tuple[M, Opt]: ...
 
 def restore(model: M, optimizer: Opt | None = None) -> M | tuple[M, Opt]:
     """Undoes optimize(), in place. The weights and the optimizer's state stay as they are now."""
+    from xpufuse.capture import frameworks
     from xpufuse.capture.forward import detach
 
     _check_types("restore", model, optimizer)
     if optimizer is not None:
         in_backward.disable(optimizer)
         release(optimizer)
+    frameworks.release(model)
     detach(model)
     return model if optimizer is None else (model, optimizer)
 

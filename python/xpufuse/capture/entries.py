@@ -13,7 +13,7 @@ from torch import nn
 from torch._dynamo.eval_frame import skip_code
 from torch.nn.utils.parametrize import ParametrizationList
 
-from xpufuse.capture import dynamo, frameworks, regions, tracing
+from xpufuse.capture import dynamo, regions, tracing
 from xpufuse.capture.alarm import Alarm
 from xpufuse.capture.binding import BoundForward
 from xpufuse.capture.capture import Capture
@@ -66,8 +66,6 @@ class Optimized:
     def prepare(self, module: nn.Module, is_repeated: bool) -> Capture:
         """For a region's first call, and its first with other children."""
         self.attach(module, is_repeated)
-        if (model := self.model()) is not None:
-            frameworks.adapt(model)
         return self.captures.setdefault(kind_of(module), Capture(self.settings))
 
 

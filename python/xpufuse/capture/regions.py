@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from xpufuse.capture import caches, head, tally
+from xpufuse.capture import caches, frameworks, head, tally
 from xpufuse.capture.capture import ABANDONED, Capture, run_own_code
 from xpufuse.capture.idle_regions import IdleCalls, signature_of
 from xpufuse.capture.running import runner
@@ -72,6 +72,8 @@ class Region:
         # A checkpoint's recomputation has nothing around it, but must be as the first call was.
         if not is_in_backward():
             self._was_outermost = self._is_root or not current.is_inside
+            if self._was_outermost and (model := self.optimized.model()) is not None:
+                frameworks.adapt(model)
         outer = current.is_inside, current.is_unchanged
         current.is_inside, current.is_unchanged = True, False
         self.tally.calls += 1
@@ -126,7 +128,7 @@ class Region:
             return tally.STACK
         watched = head.current.head
         has_head = watched is not None and watched.module is last_layer and not is_recomputed()
-        return tally.HEAD if has_head else None
+        return tally.HEAD if has_head or frameworks.runs_own_code(kwargs) else None
 
     def _run_whole_or_in_parts(
         self,
