@@ -51,3 +51,20 @@ def test_training_keeps_each_steps_logits_and_cache(build, segments):
     counts = compare(Subject(lambda: build().train()), script)
     assert counts["forward"] == counts["backward"] >= 2 * segments
     assert counts["recordings"] == counts["forward"]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="nothing is replayed under a checkpoint")
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_each_checkpointed_block_is_replayed_three_times(use_reentrant):
+    def script(model):
+        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+        for _ in range(STEPS):
+            tokens = torch.randint(VOCABULARY, (2, 8)).to(DEVICE)
+            model.zero_grad()
+            loss = model(input_ids=tokens, labels=tokens).loss
+            loss.backward()
+            descend(model)
+            yield loss, gradients(model)
+
+    counts = compare(Subject(lambda: llama_with_lora().train()), script)
+    assert counts["backward"] == 2 * counts["forward"] >= 4 * BLOCKS
