@@ -97,7 +97,7 @@ def test_all_is_well(capsys):
     assert all(name == "linear" and ran.endswith("on cpu") for name, ran in report.operators)
     assert report.uncaptured_layers == report.unreached_layers == []
     printed = capsys.readouterr().out
-    assert all(each in printed for each in ("100% of", "inner.blocks.0", "AdamW's step is fused"))
+    assert all(each in printed for each in ("100% of", "12 × Sequential", "AdamW's step is fused"))
     optimizer.param_groups[0]["differentiable"] = True
     assert xpufuse.report(model).has_fused_step is False
 

@@ -59,7 +59,7 @@ class Report:
         )
 
     def print(self) -> None:
-        headings = "Class", "Modules", "Captured", "Unchanged", "Why"
+        headings = "Modules", "Captured", "Unchanged", "Why"
         operators = ((count, *key) for key, count in sorted(self.operators.items()))
         unfused = ((count, *key) for key, count in self.unfused.most_common())
         show(
@@ -76,10 +76,10 @@ class Report:
 
 
 def _row(group: RegionGroup) -> tuple[object, ...]:
-    count = f"{len(group.names)}: " if len(group.names) > 1 else ""
-    names = count + listed(name or "the model" for name in group.names)
+    kind, (first, *others) = group.kind, group.names
+    modules = f"{1 + len(others)} × {kind}" if others else f"{kind} {first}"
     why = "\n".join([*group.unchanged, *group.refusals])
-    return group.kind, names, group.captured, sum(group.unchanged.values()), why
+    return modules, group.captured, sum(group.unchanged.values()), why
 
 
 def gather(model: nn.Module) -> Report:
