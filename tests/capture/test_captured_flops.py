@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -83,3 +84,15 @@ def test_recomputation_counts_and_backward_does_not(reentrant):
         x = torch.randn(8, 16, requires_grad=True)
         checkpoint(layers, x, use_reentrant=reentrant).sum().backward()
     assert flops.total == 2 * 2 * 8 * 16 * 24
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_a_recomputation_that_stops_inside_an_operator(is_captured):
+    layer, x = nn.Linear(16, 16), torch.randn(8, 16, requires_grad=True)
+    ours = partial(xpufuse.functional.linear, weight=layer.weight)
+    ours = xpufuse.optimize(layer) if is_captured else ours
+    with captured_flops() as flops:
+        for _ in range(3):
+            checkpoint(ours, x, use_reentrant=False).sum().backward()
+            F.linear(x, layer.weight)
+    assert flops.total - flops.captured == 3 * 2 * 8 * 16 * 16 <= flops.captured

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from xpufuse.runtime.flop_marks import BEGIN, END, counters, mark
+from xpufuse.runtime.flop_marks import BEGIN, END, RAISED, counters, mark
 
 _BACKWARD = "autograd::engine::evaluate_function"
-_GRAPH = "graph"
+_BEGIN_GRAPH, _END_GRAPH = f"{BEGIN} graph", f"{END} graph"
 
 Shapes = Sequence[Sequence[int]]
 
@@ -57,15 +57,15 @@ _numbers = itertools.count()
 
 def begin_graph(meta: dict[str, Any], args: Sequence[Any]) -> str:
     """Marks a graph's start, and returns the mark for its end."""
-    mark(BEGIN)
+    mark(_BEGIN_GRAPH)
     if "unreplayed" not in meta:  # It has no device graphs, so the profile shows all that it runs.
-        return f"{END} {_GRAPH}"
+        return _END_GRAPH
     number = next(_numbers)
     sizes = [each.numel() for each in args if type(each) is Tensor and each.requires_grad]
     sizes = sizes or [each.numel() for each in args if type(each) is Tensor]
     for counter in [*counters]:
         counter.replayable[number] = _GraphCall(meta, max([1, *sizes]), "has_run" not in meta)
-    return f"{END} {_GRAPH} {number}"
+    return f"{_END_GRAPH} {number}"
 
 
 class Counter:
@@ -89,14 +89,26 @@ class Counter:
     def add(self, events: Iterable[Event]) -> None:
         # The FLOPs outside any mark, and then those within each mark that is open.
         sums: list[float] = [0]
+        open_marks: list[str] = []
+
+        def close(inside: float) -> None:
+            del open_marks[-1], sums[-1]
+            sums[-1] += inside
+            self.flops.captured += 0 if open_marks else inside
+
         product_end = backward_end = -1
         for event in sorted(events, key=lambda each: (each.start, -each.end)):
-            if event.name == BEGIN:
+            if event.name.startswith(BEGIN):
+                open_marks.append(event.name)
                 sums.append(0)
-            elif event.name.startswith(END) and len(sums) > 1:
-                inside = self._flops_of_mark(event.name.split()[1:], sums.pop())
-                sums[-1] += inside
-                self.flops.captured += inside if len(sums) == 1 else 0
+            elif event.name.startswith((RAISED, _END_GRAPH)):
+                while open_marks[-1:] == [BEGIN]:
+                    close(sums[-1])
+                if open_marks and event.name != RAISED:
+                    close(self._flops_of_graph(event.name.removeprefix(_END_GRAPH), sums[-1]))
+            elif event.name.startswith(END):
+                if open_marks[-1:] == [BEGIN]:
+                    close(int(event.name.removeprefix(END)))
             elif event.name.startswith(_BACKWARD):
                 backward_end = max(backward_end, event.end)
             elif event.name in PRODUCTS and event.start > product_end:
@@ -106,10 +118,8 @@ class Counter:
                         sums[-1] += 2 * PRODUCTS[event.name](event)
         self.flops.total += sum(sums)
 
-    def _flops_of_mark(self, words: list[str], seen: float) -> float:
-        if words[0] != _GRAPH:
-            return int(words[0])
-        call = self.replayable.get(int(words[1])) if words[1:] else None
+    def _flops_of_graph(self, number: str, seen: float) -> float:
+        call = self.replayable.get(int(number)) if number else None
         if call is None:
             return seen
         # A replay shows nothing, so it goes by the graph's first call, which is never replayed.
@@ -143,7 +153,7 @@ PRODUCTS: dict[str, Callable[[Event], int]] = {
 
 
 def matters(name: str) -> bool:
-    return name in PRODUCTS or name.startswith((BEGIN, END, _BACKWARD))
+    return name in PRODUCTS or name.startswith((BEGIN, END, RAISED, _BACKWARD))
 
 
 @contextmanager

@@ -15,6 +15,8 @@ from xpufuse.runtime.recorder import each_time_if
 from xpufuse.runtime.torch_internals import profiler_scope
 
 BEGIN, END = "xpufuse::begin", "xpufuse::end"
+# Ends every operator that is under way, as when a checkpoint has recomputed enough.
+RAISED = "xpufuse::raised"
 
 # Those who are counting, in any thread.
 counters: list[Any] = []

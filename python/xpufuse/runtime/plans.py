@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from xpufuse.runtime import torch_internals
+from xpufuse.runtime import flop_marks, torch_internals
 from xpufuse.runtime.backends import Backend
 from xpufuse.runtime.recorder import record
 from xpufuse.switches import switches
@@ -73,7 +73,12 @@ def prepared(
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return function(*args, **kwargs)
-        return run(args, kwargs)
+        try:
+            return run(args, kwargs)
+        except BaseException:
+            if flop_marks.counters:
+                flop_marks.mark(flop_marks.RAISED)
+            raise
 
     # Dynamo keeps a few compiled forms for each code object, which the functions must not share.
     named: Any = call
