@@ -3,10 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from judging import Net, fused, judge
+from judging import DEVICE, Net, fused, judge
 from torch import nn
 
 import xpufuse
+from xpufuse.graph.nodes import example
 from xpufuse.ops.conv.conv_operator import CONV2D
 from xpufuse.runtime.plans import forget_plans
 
@@ -128,3 +129,27 @@ def test_a_16_bit_weight_larger_than_its_images_is_not_given_their_layout(layout
     assert layouts == [True, False]
     assert result.stride() == expected.stride()
     torch.testing.assert_close(result, expected, rtol=2**-7, atol=2**-8)
+
+
+def test_a_16_bit_network_with_batch_norms_trains_validates_and_trains_again():
+    layers = nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8)
+    net = xpufuse.optimize(nn.Sequential(*layers).to(DEVICE), dtype=torch.bfloat16)
+    for trains in (True, False, True):
+        with torch.set_grad_enabled(trains), xpufuse.record() as calls:
+            net.train(trains)(torch.randn(2, 8, 8, 8, device=DEVICE))
+        assert [call.operator for call in calls].count("conv2d") == 2
+
+
+def test_the_passes_describe_what_they_add_as_it_is(graphs):
+    """The layout is chosen from these examples, as are the later fusions."""
+
+    def function(m, x, shift):
+        y = m.second(m.norm(m.first(x)))
+        return F.silu(F.group_norm(y, 4) + shift) @ m.mix
+
+    layers = {"first": nn.Conv2d(8, 16, 1), "second": nn.Conv2d(16, 16, 1)}
+    net = Net(function, **layers, norm=nn.BatchNorm2d(16), mix=torch.randn(6, 5)).eval()
+    judge(net, torch.randn(2, 8, 6, 6), torch.randn(2, 16, 1, 1))
+    nodes = (node for node in graphs[0].graph.nodes if example(node) is not None)
+    added = [node for node in nodes if node.target in ("__getitem__", "flatten", "t")]
+    assert [example(node).shape for node in added] == [(16, 8, 1, 1), (16,), (2, 16), (5, 6)]

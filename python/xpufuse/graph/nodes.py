@@ -178,6 +178,13 @@ def insert(
     return node
 
 
+def insert_view(before: Node, method: str, x: Node, *args: Any) -> Node:
+    """Adds a view of x, with the example that later passes will read."""
+    node = insert(before, method, x, *args, like=x)
+    node.meta["example_value"] = getattr(example(x), method)(*args)
+    return node
+
+
 def reroute(node: Node, through: Node) -> None:
     """Makes the node's readers after `through`, which was computed from it, read that instead."""
     node.replace_all_uses_with(through, lambda reader: reader > through)

@@ -10,6 +10,7 @@ from xpufuse.graph.nodes import (
     Site,
     example,
     insert,
+    insert_view,
     is_tensor,
     live_nodes,
     only_reader,
@@ -179,7 +180,7 @@ def _take_first_addend(producer: Producer, steps: list[Step]) -> None:
         if example(addend).dtype == example(producer.args[1]).dtype:
             producer.args[2] = steps.pop(0)[1]
     elif producer.name == "group_norm" and same_sizes(shape, (*out[:2], *[1] * (len(out) - 2))):
-        producer.options["shift"] = insert(producer.nodes[-1], "flatten", addend, 1, like=addend)
+        producer.options["shift"] = insert_view(producer.nodes[-1], "flatten", addend, 1)
         steps.pop(0)
 
 

@@ -3,8 +3,10 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from xpufuse.graph.effects import memory, why_not_delay, written_after
 from xpufuse.graph.escapes import is_exposed, needs_gradient
@@ -64,8 +66,11 @@ def fold_batch_norm(product: Producer, norm: Producer) -> None:
     """Each call scales the weight afresh, so it is never stale, and gradients reach both layers."""
     node = norm.nodes[0]
     folded = insert(node, scaled_by_norm, *product.args[1:3], *norm.args[1:5], norm.args[7])
-    folded.meta["example_value"] = ()
-    product.args[1:3] = (insert(node, "__getitem__", folded, i, like=folded) for i in range(2))
+    with torch.set_grad_enabled(needs_gradient(node)):
+        folded.meta["example_value"] = scaled_by_norm(*map_arg(folded.args, example))
+    product.args[1:3] = parts = [insert(node, "__getitem__", folded, at) for at in range(2)]
+    for part, value in zip(parts, example(folded), strict=True):
+        part.meta["example_value"] = value
     product.nodes.append(node)
     product.folded.append("batch_norm")
 

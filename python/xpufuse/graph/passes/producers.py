@@ -14,7 +14,7 @@ from xpufuse.graph.matching import keeps_rows
 from xpufuse.graph.nodes import (
     arguments,
     example,
-    insert,
+    insert_view,
     is_in_place,
     is_tensor,
     only_reader,
@@ -65,8 +65,7 @@ def producer_of(node: Node) -> Producer | None:
         return None
     if example(right).dim() != 2:
         return Producer(functional.matmul, [left, right], [node])
-    weight = insert(node, "t", right, like=right)
-    weight.meta["example_value"] = example(right).t()
+    weight = insert_view(node, "t", right)
     return _without_flattening(Producer(functional.linear, [left, weight, bias], [node]))
 
 
