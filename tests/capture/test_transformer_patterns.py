@@ -1,12 +1,15 @@
 """The parts of a transformer are found however they are written, and near misses are left alone."""
 
+import copy
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from judging import Net, fused, judge
+from judging import DEVICE, Net, fused, judge, kernels_of, results
 from torch import nn
+
+import xpufuse
 
 WIDTH = 16
 
@@ -171,6 +174,82 @@ def test_rotary_embedding(function):
         model.register_buffer(name, torch.randn(5, WIDTH))
     pattern = "rotary_embedding" if function in ROTATIONS else None
     assert_found(model, [torch.randn(2, 5, 3, WIDTH)], "rotary", pattern)
+
+
+def as_complex(x):
+    return torch.view_as_complex(x.float().reshape(*x.shape[:-1], -1, 2))
+
+
+def as_llama(x, table):
+    numbers = as_complex(x)
+    table = table.view(1, numbers.shape[1], 1, numbers.shape[-1])
+    return torch.view_as_real(numbers * table).flatten(3).type_as(x)
+
+
+def backwards_by_unflatten(x, table):
+    numbers = torch.view_as_complex(x.to(torch.float32).contiguous().unflatten(3, (-1, 2)))
+    return torch.view_as_real(table.conj()[:, None] * numbers).flatten(-2, -1).type_as(x)
+
+
+def widened_in_pairs(x, table):
+    x = x.transpose(1, 2)
+    numbers = torch.view_as_complex(x.view(*x.shape[:-1], WIDTH // 2, 2).float())
+    return torch.view_as_real(numbers * table).reshape(x.shape).to(x.dtype)
+
+
+def first_features(x, table):
+    head = torch.view_as_real(as_complex(x[..., :8]) * table[:, None, :4]).flatten(3)
+    return torch.cat((head.type_as(x), x[..., 8:]), -1)
+
+
+def in_fp64(x, table):
+    numbers = torch.view_as_complex(x.double().unflatten(3, (-1, 2)))
+    return torch.view_as_real(numbers * table[:, None]).flatten(3).type_as(x)
+
+
+def product_kept(x, table):
+    product = as_complex(x) * table[:, None]
+    return torch.view_as_real(product).flatten(3) + product.abs().sum(-1, keepdim=True)
+
+
+COMPLEX_ROTATIONS = [as_llama, backwards_by_unflatten, widened_in_pairs, first_features]
+COMPLEX_NEAR_MISSES = [
+    in_fp64,
+    product_kept,
+    lambda x, table: torch.view_as_real(as_complex(x) / table[:, None]).flatten(3),
+    lambda x, table: torch.view_as_real(as_complex(x) * table[:, None, :1]).flatten(3),
+    lambda x, table: torch.view_as_real(as_complex(x) * table[:, None]).mT.flatten(3),
+]
+
+
+def rotating(function, learned=False):
+    def rotate(m, x):
+        angles = m.angles[: x.shape[1]].float()
+        return function(x, torch.polar(torch.ones_like(angles), angles))
+
+    model = Net(rotate, angles=torch.randn(9, WIDTH // 2))
+    return model.requires_grad_(learned)
+
+
+@pytest.mark.parametrize("function", [*COMPLEX_ROTATIONS, *COMPLEX_NEAR_MISSES])
+def test_rotary_embedding_with_complex_numbers(function):
+    pattern = "rotary_embedding" if function in COMPLEX_ROTATIONS else None
+    assert_found(rotating(function), [torch.randn(2, 5, 3, WIDTH)], "rotary", pattern)
+
+
+def test_a_complex_table_that_is_learned_keeps_its_gradient():
+    assert_found(rotating(as_llama, learned=True), [torch.randn(2, 5, 3, WIDTH)], "rotary", None)
+
+
+def test_complex_rotation_of_16_bit_sequences_of_any_length():
+    stock = rotating(as_llama).to(DEVICE)
+    model = xpufuse.optimize(copy.deepcopy(stock))
+    for tokens in (5, 7, 9):
+        inputs = [torch.randn(2, tokens, 3, WIDTH, device=DEVICE).bfloat16()]
+        with xpufuse.record() as calls:
+            ours = results(model, inputs, torch.bfloat16)
+        assert kernels_of(calls) == {"rotary_embedding", "rotary_embedding_backward"}
+        torch.testing.assert_close(ours, results(stock, inputs, torch.bfloat16))
 
 
 SOFTMAXES = {

@@ -35,7 +35,7 @@ from xpufuse.graph.passes.strides import has_unknown_strides
 from xpufuse.runtime.eligibility import KERNEL_DTYPES
 
 _CASTS = ("to", "float", "half", "bfloat16", "type", "type_as")
-_RESHAPES = ("view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
+RESHAPES = ("view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
 
 
 def nodes_named(graph: Graph, *names: str) -> Iterator[Node]:
@@ -87,7 +87,7 @@ def unwidened(node: Any) -> Any:
 
 def keeps_rows(node: Node) -> bool:
     """Whether it is a reshape that leaves the last dimension as it is."""
-    if operation(node) not in _RESHAPES or not (node.args and is_tensor(node.args[0])):
+    if operation(node) not in RESHAPES or not (node.args and is_tensor(node.args[0])):
         return False
     before, after = example(node.args[0]), example(node)
     return before.dtype == after.dtype and same_sizes(before.shape[-1:], after.shape[-1:])
@@ -159,7 +159,7 @@ def ancestors(end: Node, sources: list[Node]) -> set[Node]:
             continue
         found.add(node)
         # The other argument of such a call gives only its dtype or shape.
-        is_like = operation(node) in (*_CASTS, *_RESHAPES)
+        is_like = operation(node) in (*_CASTS, *RESHAPES)
         waiting += node.all_input_nodes[: 1 if is_like else None]
     return found
 
