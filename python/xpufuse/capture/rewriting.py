@@ -58,8 +58,8 @@ def _run_passes(module: GraphModule, settings: Settings) -> None:
     is_misjudged = strides.mark_unknown(graph)
     fuse_norms(graph)
     fuse_rotations(graph)
-    fuse_softmaxes(graph)
     fuse_attention(graph)
+    fuse_softmaxes(graph)
     has_formulas = len(graph.nodes) < written
     if not settings.step_in_backward:
         fuse_gates(graph)

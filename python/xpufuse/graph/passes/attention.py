@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from xpufuse import functional
 from xpufuse.graph.matching import (
     is_call,
+    is_cast,
     is_float,
     is_last_dim,
     nodes_named,
@@ -18,11 +17,18 @@ from xpufuse.graph.matching import (
     substitute,
     uncast,
     unpack,
-    unwidened,
 )
-from xpufuse.graph.nodes import arguments, dropout_arguments, example, same_sizes
-from xpufuse.graph.passes.softmax import scores_of
-from xpufuse.runtime.autocast import autocast, autocast_dtype
+from xpufuse.graph.nodes import (
+    arguments,
+    dropout_arguments,
+    example,
+    insert_view,
+    only_reader,
+    same_sizes,
+)
+from xpufuse.graph.passes.einsums import spell_as_matmul
+from xpufuse.graph.passes.softmax import adjusted, scores_of
+from xpufuse.ops.attention.written_out import written_out_attention
 from xpufuse.switches import switches
 
 _NAME = "scaled_dot_product_attention"
@@ -32,41 +38,32 @@ _ADDING_AN_AXIS = [((_ALL, _ALL, None),), ((_ALL, _ALL, None, _ALL, _ALL),)]
 
 
 def fuse_attention(graph: Graph) -> None:
-    """Runs after softmaxes have taken their scales and masks."""
+    """Runs before softmaxes take their scales and masks."""
     for node in nodes_named(graph, _NAME):
         found = arguments(node, query=None, key=None, value=None, **_OPTIONS, enable_gqa=False)
         if found and all(map(is_float, found[:3])):
             options = dict(zip((*_OPTIONS, "enable_gqa"), found[3:], strict=True))
             _emit(node, functional.scaled_dot_product_attention, found[:3], options)
-    for node in nodes_named(graph, "matmul", "bmm"):
-        # A GPU runs the formula's products on its matrix units. PyTorch's fused kernels would too,
-        # but they have no second derivative.
-        if _is_for_our_kernels(node) and (written := _written_out(node)):
-            _emit(node, written_out_attention, *written)
-
-
-def written_out_attention(*tensors: Any, **options: Any) -> Tensor:
-    """Where our kernels decline, this has a second derivative, as the model's formula had."""
-    # Autocast rounds the formula's factors, but not its mask.
-    if dtype := autocast_dtype(tensors[0]):
-        tensors = tuple(autocast(each, dtype) for each in tensors)
-    with sdpa_kernel(SDPBackend.MATH), torch.autocast(tensors[0].device.type, enabled=False):
-        return functional.scaled_dot_product_attention(*tensors, **options)
+    # A GPU runs the formula's products on its matrix units. PyTorch's fused kernels would too,
+    # but they have no second derivative, and their dropout draws other numbers.
+    for node in nodes_named(graph, "softmax"):
+        if example(node).is_cpu and scores_of(node):
+            _fuse_written_out(node)
 
 
 def _is_for_our_kernels(node: Node) -> bool:
     return bool(switches.force_kernels if example(node).is_xpu else example(node).is_cpu)
 
 
-def _emit(end: Node, function: Any, tensors: list[Node], options: dict[str, Any]) -> None:
+def _emit(end: Node, function: Any, tensors: list[Node], options: dict[str, Any]) -> Node | None:
     query, heads = tensors[0], [*map(unrepeated, tensors[1:])]
     # With grouped heads, PyTorch's choice among its GPU kernels could be another.
     if all(heads) and _is_for_our_kernels(end):
-        grouped = {**options, "enable_gqa": True}
+        args, grouped = (f"repeat + {_NAME}", function, query, *heads), {"enable_gqa": True}
         agree = same_sizes(*(example(each).shape[:2] for each in heads))
-        if agree and substitute(end, f"repeat + {_NAME}", function, query, *heads, **grouped):
-            return
-    substitute(end, _NAME, function, *tensors, **options)
+        if agree and (call := substitute(end, *args, **options | grouped)):
+            return call
+    return substitute(end, _NAME, function, *tensors, **options)
 
 
 def unrepeated(node: Any) -> Any:
@@ -87,38 +84,45 @@ def unrepeated(node: Any) -> Any:
     return x if is_by_head and is_merged else None
 
 
-def _written_out(node: Node) -> tuple[list[Node], dict[str, Any]] | None:
-    """dropout(softmax(query @ keyᵀ · scale + mask)) @ value"""
-    weights, value = _factors(node)
-    weights = uncast(weights)
-    options: dict[str, Any] = {"scale": 1.0}
-    if dropout := dropout_arguments(weights):
-        if not example(node).is_cpu:  # There the draws depend on the weights' dtype.
-            return None
+def _fuse_written_out(softmax: Node) -> None:
+    """dropout(softmax(adjusted(query @ keyᵀ))) @ value"""
+    dtype, weights = example(softmax).dtype, softmax
+    while is_cast(reader := only_reader(weights)) or dropout_arguments(reader):
+        weights = reader
+    if not is_call(reader, "matmul", "bmm", "einsum"):
+        return
+    spell_as_matmul(reader)
+    spell_as_matmul(adjusted(scores_of(softmax), dtype)[0])
+    end: Any = only_reader(weights)
+    product, adjustments = adjusted(scores_of(softmax), dtype)
+    (query, transposed), (weights, value) = _factors(product), _factors(end)
+    options = {"adjustments": adjustments, "dtype": dtype}
+    if dropout := dropout_arguments(weights := uncast(weights)):
         weights, options["dropout_p"] = uncast(dropout[0]), dropout[1]
-    if isinstance(weights, Node) and weights.target is functional.softmax:
-        scores, given = weights.args[0], weights.kwargs
-        options |= {"scale": given.get("scale", 1.0), "attn_mask": given.get("mask")}
-    else:
-        scores = scores_of(weights)
-    query, transposed = _factors(unwidened(scores))
+    if weights is not softmax or not all(map(is_float, (query, transposed, value))):
+        return
+    shapes = [example(each).shape[:-2] for each in (query, transposed, value, end)]
+    masks = [example(each[1]) for each in adjustments if each[0] == "add"]
+    if not (
+        example(product).dtype == example(end).dtype
+        and all(each.dtype in (torch.float32, example(end).dtype) and each.dim() for each in masks)
+        and all(same_sizes(each, shapes[0]) for each in shapes)
+        and len(shapes[0]) > 0
+    ):
+        return
     key = _transposed(transposed)
-    if not all(map(is_float, (query, key, value))):
-        return None
-    shapes = [example(each).shape[:-2] for each in (query, key, value, node)]
-    dtype, mask = example(node).dtype, example(options.get("attn_mask"))
-    fits = example(unwidened(scores)).dtype == dtype and (
-        mask is None or (mask.dtype in (torch.float32, dtype) and mask.dim() > 1)
-    )
-    are_alike = all(same_sizes(each, shapes[0]) for each in shapes) and len(shapes[0]) > 0
-    return ([query, key, value], options) if fits and are_alike else None
+    call = _emit(end, written_out_attention, [query, key or transposed, value], options)
+    if call and not key:
+        given: Any = call.args[1]
+        call.update_arg(1, insert_view(call, "transpose", given, -2, -1))
 
 
 def _factors(node: Any) -> tuple[Any, Any]:
     return next(iter(operands(node, "matmul") + operands(node, "bmm")), (None, None))
 
 
-def _transposed(node: Any) -> Any:
+def _transposed(node: Node) -> Any:
+    """x, if the node swaps its last two dimensions for one reader."""
     x, *dims = unpack(node, "transpose", dim0=None, dim1=None)
     swaps = any(is_last_dim(a, x) and is_last_dim(b, x, 2) for a, b in (dims, dims[::-1]))
-    return x if swaps else None
+    return x if swaps and only_reader(node) else None

@@ -16,9 +16,8 @@ from xpufuse.runtime.saving import exposing
 
 _SAVE_THEIR_INPUTS = {
     *("pow", "square", "var", "log", "log1p", "erf", "softplus", "layer_norm", "rms_norm"),
-    *("linear", "gated_linear", "scaled_dot_product_attention"),
+    *("linear", "gated_linear", "scaled_dot_product_attention", "masked_fill", "where"),
 }
-_SAVE_NO_INPUT = ("softmax", "viewed_softmax")
 
 
 def unsaved(sources: Iterable[Node], parts: Collection[Node]) -> set[Node]:
@@ -46,7 +45,9 @@ def must_copy(call: Node, source: Node) -> bool:
 def copy_borrowed(graph: Graph) -> None:
     """Copies what a fused call saves, where the formula that it replaced did not."""
     for call in list(graph.nodes):
-        for source in () if call.meta.get("producer") in _SAVE_NO_INPUT else call.all_input_nodes:
+        for source in (
+            () if call.meta.get("producer") == "adjusted_softmax" else call.all_input_nodes
+        ):
             if must_copy(call, source):
                 copy = insert(call, "clone", source, like=source)
                 copy.meta["memory"] = copy

@@ -27,7 +27,7 @@ from xpufuse.runtime.recorder import setting
 from xpufuse.switches import switches
 
 NAME = "scaled_dot_product_attention"
-_OPERATOR = register(Attention(NAME))
+DENSE = register(Attention(NAME))
 # On a GPU, a window must hide all but one in so many keys for our kernel to be considered.
 NARROW_WINDOW = 16
 
@@ -75,7 +75,7 @@ def scaled_dot_product_attention(
     is_stock = window is None and not (is_causal and mask is not None)
     if objection and is_stock and (dropout or batch is not None):
         # Any change to the call could lead to another kernel, with other draws and roundings.
-        announce_declined(_OPERATOR, objection)
+        announce_declined(DENSE, objection)
         return stock_attention(Call(query, key, value, mask, dropout, is_causal, scale, enable_gqa))
 
     if draws_as_stock and not objection:
@@ -87,11 +87,11 @@ def scaled_dot_product_attention(
     if trains and is_stock and not objection:
         args = replaced(args, unfused=dropout > 0 or batch is not None or takes_math_path(args))
     if batch is None:
-        return route(_OPERATOR, args, objection)[0]
+        return route(DENSE, args, objection)[0]
     # Autocast would undo as_batch()'s widening.
     is_autocast = autocast_dtype(query) is not None
     with torch.autocast(query.device.type, enabled=False) if is_autocast else nullcontext():
-        (out,) = route(_OPERATOR, as_batch(batch, args), objection)
+        (out,) = route(DENSE, as_batch(batch, args), objection)
     return out.view(*batch, *out.shape[-2:]).to(query.dtype)
 
 

@@ -63,7 +63,7 @@ def _attend_dense(
     if grouped and not stock.sdpa_shares_key_heads(query, is_masked):
         if mask is not None and is_narrow and any_requires_grad((key, value)):
             return attend_by_key_head(args, mask)
-        key, value, grouped = _for_each_head(query, key), _for_each_head(query, value), False
+        key, value, grouped = for_each_head(query, key), for_each_head(query, value), False
     call = Call(query, key, value, mask, args.dropout, is_causal, args.scale, grouped)
     return stock_attention(call)
 
@@ -113,7 +113,7 @@ def _is_triangle(args: AttentionArgs) -> bool:
     return args.left == UNBOUNDED and args.right == 0 and args.mask is None
 
 
-def _for_each_head(query: Tensor, shared: Tensor) -> Tensor:
+def for_each_head(query: Tensor, shared: Tensor) -> Tensor:
     if min(query.dim(), shared.dim()) > 2 and _is_grouped(query, shared):
         return shared.repeat_interleave(query.shape[-3] // shared.shape[-3], -3)
     return shared
@@ -148,7 +148,7 @@ def _bias(args: AttentionArgs, offset: int) -> Tensor | None:
 def _spell_out(args: AttentionArgs, mask: Tensor | None, rows: Tensor | None) -> Tensor:
     wide = torch.promote_types(args.x.dtype, torch.float32)
     query, key, value = [each.to(wide) for each in (args.x, args.key, args.value)]
-    key, value = _for_each_head(query, key), _for_each_head(query, value)
+    key, value = for_each_head(query, key), for_each_head(query, value)
     with torch.autocast(query.device.type, enabled=False):
         scores = query @ key.mT * args.scale
         if args.softcap:
