@@ -70,7 +70,7 @@ def _run_passes(module: GraphModule, settings: Settings) -> None:
     fuse_adapters(graph)
     fuse_gated_mlps(graph)
     share_projections(graph)
-    fuse_losses(graph, LazyLogits.linear)
+    fuse_losses(graph, LazyLogits.linear, settings.keep_logits)
     pool_embeddings(graph)
     fuse_lone_chains(graph)
     narrow_results(graph)

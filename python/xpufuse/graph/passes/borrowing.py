@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from xpufuse.graph.effects import memory, writes
 from xpufuse.graph.escapes import is_exposed, needs_gradient
-from xpufuse.graph.nodes import example, insert, is_tensor, operation
+from xpufuse.graph.nodes import example, insert, is_tensor, nodes_in, operation
 from xpufuse.runtime.saving import exposing
 
 _SAVE_THEIR_INPUTS = {
@@ -45,13 +45,18 @@ def must_copy(call: Node, source: Node) -> bool:
 def copy_borrowed(graph: Graph) -> None:
     """Copies what a fused call saves, where the formula that it replaced did not."""
     for call in list(graph.nodes):
-        for source in (
-            () if call.meta.get("producer") == "adjusted_softmax" else call.all_input_nodes
-        ):
+        for source in _read_by_backward(call):
             if must_copy(call, source):
                 copy = insert(call, "clone", source, like=source)
                 copy.meta["memory"] = copy
                 call.replace_input_with(source, copy)
+
+
+def _read_by_backward(call: Node) -> list[Node]:
+    name, others = call.meta.get("producer"), nodes_in(call.args[1:])
+    if name == "rotary_embedding" and not any(map(needs_gradient, others)):
+        return [*dict.fromkeys(others)]
+    return [] if name == "adjusted_softmax" else call.all_input_nodes
 
 
 def name_exposed_tensors(graph: Graph) -> None:
