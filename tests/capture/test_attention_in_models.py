@@ -1,6 +1,7 @@
 """Attention under optimize(): its dropout's draws, and what an Intel GPU leaves to PyTorch."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -87,7 +88,7 @@ def test_the_caller_may_overwrite_what_stock_does_not_keep(written):
 
     def loss_of(model):
         x, bias = torch.randn(2, 3, 19, 8, device=DEVICE), torch.randn(19, 19, device=DEVICE)
-        with sdpa_kernel(SDPBackend.MATH):
+        with nullcontext() if written else sdpa_kernel(SDPBackend.MATH):
             out = model(x, bias)
         bias.zero_()
         return out.mul_(2).square().mean()

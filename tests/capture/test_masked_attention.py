@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from judging import DEVICE, Net, assert_same_results, fused, judge, kernels_of, results
 
 import xpufuse
+from xpufuse.ops.attention.written_out import adjusted_attention
 
 ATTENTION = "scaled_dot_product_attention"
 SOFTMAX = "scale + fill + softmax"
@@ -234,3 +236,48 @@ def test_it_has_second_derivatives():
 
     found = penalty_gradients(xpufuse.optimize(copy.deepcopy(stock)))
     torch.testing.assert_close(found, penalty_gradients(stock), rtol=1e-4, atol=1e-3)
+
+
+def step_by_step(q, k, v, adjustments, dropout_p):
+    scores = product(q, k)
+    for name, *operands in adjustments:
+        scores = getattr(scores, name)(*operands)
+    return F.dropout(scores.softmax(-1), dropout_p) @ v
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU runs the formula")
+def test_random_masks_and_adjustments_give_the_formulas_results():
+    generator = random.Random(0)
+
+    def condition(shape):
+        kept = [generator.choice((1, size)) for size in shape]
+        return torch.rand(kept[generator.randrange(len(kept)) :]) < generator.choice((0.1, 0.6))
+
+    def outcome(attend, tensors, seed):
+        leaves = [each.clone().requires_grad_() for each in tensors]
+        torch.manual_seed(seed)
+        out = attend(*leaves)
+        return out, torch.autograd.grad(out, leaves, torch.ones_like(out).cumsum(-1) / WIDTH)
+
+    fused_runs = 0
+    for seed in range(60):
+        batch = [generator.randint(1, 3) for _ in range(generator.randint(1, 3))]
+        queries, keys = generator.randint(1, 40), generator.randint(1, 40)
+        shape, fill = (*batch, queries, keys), generator.choice((-INF, -1e4, -1e9, LOWEST, -50.0))
+        bias = [("add", torch.randn(condition(shape).shape))] * generator.randint(0, 1)
+        fills = [(name, condition(shape), fill) for name in ("masked_fill", "where")]
+        steps = [("mul", 0.5), *bias, *generator.sample(fills, generator.randint(0, 2)), ("div", 2)]
+        options = {"adjustments": steps, "dropout_p": generator.choice((0.0, 0.2))}
+        tensors = [torch.randn(*batch, tokens, WIDTH) for tokens in (queries, keys, keys)]
+        with xpufuse.record() as calls:
+            ours = outcome(
+                partial(adjusted_attention, **options, dtype=torch.float32), tensors, seed
+            )
+        expected = outcome(
+            partial(step_by_step, **options), [each.double() for each in tensors], seed
+        )
+        torch.testing.assert_close(
+            ours, expected, rtol=1e-4, atol=2e-5, equal_nan=True, check_dtype=False
+        )
+        fused_runs += ATTENTION in kernels_of(calls)
+    assert fused_runs > 30

@@ -28,7 +28,8 @@ from xpufuse.graph.nodes import (
 )
 from xpufuse.graph.passes.einsums import spell_as_matmul
 from xpufuse.graph.passes.softmax import adjusted, scores_of
-from xpufuse.ops.attention.written_out import written_out_attention
+from xpufuse.ops.attention.scores import Adjustment, Scores
+from xpufuse.ops.attention.written_out import adjusted_attention, written_out_attention
 from xpufuse.switches import switches
 
 _NAME = "scaled_dot_product_attention"
@@ -96,7 +97,7 @@ def _fuse_written_out(softmax: Node) -> None:
     end: Any = only_reader(weights)
     product, adjustments = adjusted(scores_of(softmax), dtype)
     (query, transposed), (weights, value) = _factors(product), _factors(end)
-    options = {"adjustments": adjustments, "dtype": dtype}
+    options: dict[str, Any] = {"dtype": dtype}
     if dropout := dropout_arguments(weights := uncast(weights)):
         weights, options["dropout_p"] = uncast(dropout[0]), dropout[1]
     if weights is not softmax or not all(map(is_float, (query, transposed, value))):
@@ -110,11 +111,20 @@ def _fuse_written_out(softmax: Node) -> None:
         and len(shapes[0]) > 0
     ):
         return
-    key = _transposed(transposed)
-    call = _emit(end, written_out_attention, [query, key or transposed, value], options)
+    key, (function, given) = _transposed(transposed), _call_for(adjustments)
+    call = _emit(end, function, [query, key or transposed, value], options | given)
     if call and not key:
-        given: Any = call.args[1]
-        call.update_arg(1, insert_view(call, "transpose", given, -2, -1))
+        swapped: Any = call.args[1]
+        call.update_arg(1, insert_view(call, "transpose", swapped, -2, -1))
+
+
+def _call_for(adjustments: tuple[Adjustment, ...]) -> tuple[Any, dict[str, Any]]:
+    """The simplest function that makes them, and its arguments."""
+    scales = adjustments[:-1] if adjustments and adjustments[-1][0] == "add" else adjustments
+    if not all(isinstance(each[1], int | float) for each in scales):
+        return adjusted_attention, {"adjustments": adjustments}
+    scores = Scores.after(adjustments)
+    return written_out_attention, {"scale": scores.scale, "attn_mask": scores.mask}
 
 
 def _factors(node: Any) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from xpufuse.graph.passes.borrowing import results_of
 from xpufuse.runtime.torch_internals import tree_leaves
 
 _PRODUCTS = ("linear", "conv1d", "conv2d", "conv3d", "gated_linear", "gated_mlp", "multi_linear")
-_ATTENTION = ("scaled_dot_product_attention", "written_out_attention")
+_ATTENTION = ("scaled_dot_product_attention", "written_out_attention", "adjusted_attention")
 _WITH_DTYPE = ("layer_norm", "rms_norm", "rotary_embedding")
 
 

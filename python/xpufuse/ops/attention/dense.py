@@ -58,7 +58,14 @@ def scaled_dot_product_attention(
         return F.scaled_dot_product_attention(
             query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
+    return attend_dense(
+        Call(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa), window
+    )
 
+
+def attend_dense(call: Call, window: Window = None, is_written_out: bool = False) -> Tensor:
+    """`is_written_out` if it stands for a formula, which saves what PyTorch's math path does."""
+    query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = call
     query, key, value, mask = autocast_all(query, key, value, mask)
     check_matches(NAME, "key", key, query, x_name="query")
     check_matches(NAME, "value", value, query, x_name="query")
@@ -85,7 +92,8 @@ def scaled_dot_product_attention(
     elif dropout and not objection:
         args = replaced(args, seed=draw_seed(query))
     if trains and is_stock and not objection:
-        args = replaced(args, unfused=dropout > 0 or batch is not None or takes_math_path(args))
+        unfused = is_written_out or dropout > 0 or batch is not None or takes_math_path(args)
+        args = replaced(args, unfused=unfused)
     if batch is None:
         return route(DENSE, args, objection)[0]
     # Autocast would undo as_batch()'s widening.

@@ -7,16 +7,18 @@ fill. So the kernel runs only on values for which the two agree, and the formula
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from xpufuse.ops.attention.arguments import AttentionArgs
-from xpufuse.ops.attention.dense import DENSE, scaled_dot_product_attention, why_pytorchs
+from xpufuse.ops.attention.dense import DENSE, attend_dense, why_pytorchs
 from xpufuse.ops.attention.reference import for_each_head
 from xpufuse.ops.attention.scores import Adjustment, Scores
 from xpufuse.runtime.autocast import autocast, autocast_dtype
+from xpufuse.runtime.backends.stock_attention import Call
 from xpufuse.runtime.choice import announce_declined, choose
 from xpufuse.runtime.eligibility import any_requires_grad
 from xpufuse.switches import switches
@@ -28,25 +30,37 @@ _FEWEST_WEIGHTS = 1 << 16
 
 
 def written_out_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    adjustments: Sequence[Adjustment],
+    *factors: Tensor, scale: float, attn_mask: Tensor | None, **options: Any
+) -> Tensor:
+    """dropout(softmax(query · keyᵀ · scale + attn_mask)) · value, which decoding knows too."""
+    return _attend(factors, Scores(scale, attn_mask), **options)
+
+
+def adjusted_attention(
+    *factors: Tensor, adjustments: Sequence[Adjustment], **options: Any
+) -> Tensor:
+    """dropout(softmax(adjusted(query · keyᵀ))) · value"""
+    return _attend(factors, Scores.after(adjustments), **options)
+
+
+def _attend(
+    factors: Sequence[Tensor],
+    scores: Scores,
     dtype: torch.dtype,
     dropout_p: float = 0.0,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """dropout(softmax(adjusted(query · keyᵀ))) · value, where `dtype` is the softmax's."""
+    """`dtype` is the softmax's."""
+    query, key, value = factors
     # Autocast rounds the formula's factors, but not its mask.
     if narrow := autocast_dtype(query):
         query, key, value = (autocast(each, narrow) for each in (query, key, value))
     with torch.autocast(query.device.type, enabled=False):
-        scores = Scores.after(adjustments)
         found = _why_not_kernel(query, key, value, scores, dropout_p)
         found = found or _for_kernel(query, key, value, scores)
         if not isinstance(found, str):
-            options = dict(dropout_p=dropout_p, scale=scores.scale, enable_gqa=enable_gqa)
-            return scaled_dot_product_attention(found[0], key, value, found[1], **options)
+            call = Call(found[0], key, value, found[1], dropout_p, False, scores.scale, enable_gqa)
+            return attend_dense(call, is_written_out=True)
         announce_declined(DENSE, found)
         weights = scores.softmax(query @ for_each_head(query, key).mT, dtype)
         weights = F.dropout(weights, dropout_p) if dropout_p else weights
@@ -58,9 +72,8 @@ def _why_not_kernel(
 ) -> str | None:
     """From the signature alone, so that a call which the kernel declines has a plan."""
     weights = math.prod(query.shape[:-1]) * key.shape[-2]
-    is_checked = scores.mask is not None or scores.hidden is not None
     if not weights * value.numel() or (
-        is_checked and weights < _FEWEST_WEIGHTS and not switches.force_kernels
+        _is_checked(query, scores) and weights < _FEWEST_WEIGHTS and not switches.force_kernels
     ):
         return "the problem is too small"
     if not scores.fill < -_UNDERFLOW:
@@ -73,6 +86,12 @@ def _why_not_kernel(
     return None if choice.implementation else choice.declined[0][1]
 
 
+def _is_checked(query: Tensor, scores: Scores) -> bool:
+    """Not in a step of decoding with an added mask, which would then read its cache twice."""
+    is_decoding = query.shape[-2] == 1 and not torch.is_grad_enabled()
+    return scores.hidden is not None or (scores.mask is not None and not is_decoding)
+
+
 def _as_heads(x: Tensor) -> Tensor:
     """A stand-in with the four dimensions that a plan asks about."""
     return x if x.dim() == 4 else x.new_empty(()).expand(1, math.prod(x.shape[:-2]), *x.shape[-2:])
@@ -83,8 +102,8 @@ def _for_kernel(
 ) -> tuple[Tensor, Tensor | None] | str:
     """The query and the mask with which the kernel has the formula's results, or why none do."""
     scale, mask, hidden, fill = scores
-    if mask is None and hidden is None:
-        return query, None
+    if not _is_checked(query, scores):
+        return query, mask
     reach = abs(scale) * _longest_row(query) * _longest_row(key)
     if not math.isfinite(reach + _longest_row(value)):
         return "the queries, keys or values are not finite"
