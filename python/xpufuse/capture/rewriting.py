@@ -15,7 +15,7 @@ from xpufuse.graph.passes import strides
 from xpufuse.graph.passes.adapters import fuse_adapters, use_quantized_forms
 from xpufuse.graph.passes.attention import fuse_attention
 from xpufuse.graph.passes.borrowing import copy_borrowed, name_exposed_tensors
-from xpufuse.graph.passes.casts import narrow_results
+from xpufuse.graph.passes.casts import drop_widenings, narrow_results
 from xpufuse.graph.passes.chains import fuse_lone_chains, fuse_producers
 from xpufuse.graph.passes.embeddings import pool_embeddings
 from xpufuse.graph.passes.folding import scaled_by_norm
@@ -53,6 +53,7 @@ def _run_passes(module: GraphModule, settings: Settings) -> None:
     _drop_idle_nodes(graph)
     effects.name_results_of_in_place(graph)
     escapes.annotate(graph)
+    drop_widenings(graph)
     written = len(graph.nodes)
     replace_formulas(graph)
     is_misjudged = strides.mark_unknown(graph)

@@ -3,13 +3,32 @@
 import torch
 from torch.fx import Graph, Node
 
-from xpufuse.graph.nodes import example, nodes_in, operation
+from xpufuse.graph.effects import memory, written_after
+from xpufuse.graph.escapes import is_exposed, needs_gradient
+from xpufuse.graph.matching import is_cast
+from xpufuse.graph.nodes import example, live_nodes, nodes_in, only_reader, operation, replace
 from xpufuse.graph.passes.borrowing import results_of
 from xpufuse.runtime.torch_internals import tree_leaves
 
 _PRODUCTS = ("linear", "conv1d", "conv2d", "conv3d", "gated_linear", "gated_mlp", "multi_linear")
 _ATTENTION = ("scaled_dot_product_attention", "written_out_attention", "adjusted_attention")
 _WITH_DTYPE = ("layer_norm", "rms_norm", "rotary_embedding")
+
+
+def drop_widenings(graph: Graph) -> None:
+    """PEFT casts a 16-bit input to its adapter's fp32, and autocast casts it straight back."""
+    for cast in filter(is_cast, live_nodes(graph.nodes)):
+        source, reader = cast.all_input_nodes[0], only_reader(cast)
+        dtype = example(source).dtype
+        if (
+            example(cast).dtype == torch.float32 != dtype
+            and operation(reader) == "linear"
+            and is_only_rounded_to(cast, dtype)
+            and needs_gradient(cast) == needs_gradient(source)
+            # The layer will save the source itself, where it saved a copy.
+            and not (is_exposed(source) or memory(source) in written_after(cast))
+        ):
+            replace([cast], source)
 
 
 def narrow_results(graph: Graph) -> None:
