@@ -166,7 +166,7 @@ def _blind_to_tracing() -> Iterator[None]:
     def switch(is_on: bool) -> Callable[..., None]:
         def callback(*_: object) -> None:
             if threading.get_ident() == thread:
-                torch.autograd._enable_record_function(is_on)
+                torch._C._autograd._enable_record_function(is_on)
 
         return callback
 

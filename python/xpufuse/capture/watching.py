@@ -19,6 +19,8 @@ from xpufuse.recording import Call
 from xpufuse.runtime.eligibility import why_transformed
 from xpufuse.runtime.torch_internals import fake_mode, is_profiling
 
+_autograd: Any = torch.autograd
+
 # One call at a time is watched.
 _lock = threading.Lock()
 
@@ -46,7 +48,7 @@ def watch(run: Callable[[], Any]) -> tuple[Any, Sample | None]:
 
 
 def _is_profiled() -> bool:
-    return is_profiling() or torch.autograd._profiler_enabled()
+    return is_profiling() or _autograd._profiler_enabled()
 
 
 class _ThreadProfiler:
@@ -59,15 +61,16 @@ class _ThreadProfiler:
 
     def __enter__(self) -> None:
         thread, own = threading.get_ident(), torch._C._profiler
+        on_start: Any
         try:
             on_start, disable = (
                 profiler._run_on_profiler_start,
-                torch.autograd._disable_profiler_legacy,
+                _autograd._disable_profiler_legacy,
             )
             # It records shapes, and no memory, stacks, FLOPs or modules.
             options = True, False, False, False, False, own._ExperimentalConfig()
             config = own.ProfilerConfig(own.ProfilerState.CPU, *options)
-            torch.autograd._enable_profiler_legacy(config)
+            _autograd._enable_profiler_legacy(config)
         except (AttributeError, TypeError, RuntimeError):
             return
 
