@@ -28,6 +28,12 @@ XPUFUSE_FIELDS(SoftmaxProblem, dtype, rows, width, steps);
 XPUFUSE_FIELDS(Labels, values, ignore_index, reduction, smoothing);
 XPUFUSE_FIELDS(Head, x, weight, bias, chunk_rows);
 XPUFUSE_FIELDS(HeadGradients, x, weight, bias, grad_loss, factor);
+XPUFUSE_FIELDS(Distributions, targets, ignore_index, classes, scale, softcap, temperature, stats,
+               target_logits);
+XPUFUSE_FIELDS(LogProbs, log_probs, entropy, mean_logits, is_top1, log_sum_sq_probs);
+XPUFUSE_FIELDS(LogProbsGrads, log_probs, entropy);
+XPUFUSE_FIELDS(OutputLayer, x, weight, bias, chunk_classes);
+XPUFUSE_FIELDS(OutputLayerGrads, x, weight, bias);
 XPUFUSE_FIELDS(AttentionOutline, dtype, sequences, heads, queries, keys, features, window, is_dense,
                bends_scores, drops, trains);
 XPUFUSE_FIELDS(Sequences, query_starts, key_starts, context_lengths, block_tables);
@@ -100,6 +106,13 @@ void bind_operators(nb::module_& module) {
   XPUFUSE_BIND(module, plan_linear_cross_entropy, problem);
   XPUFUSE_BIND(module, linear_cross_entropy, head, labels, loss, grads);
   XPUFUSE_BIND(module, scale_gradient, source, factor, to);
+  XPUFUSE_BIND(module, plan_log_probs, dtype, rows, classes);
+  XPUFUSE_BIND(module, fold_logits, distributions, chunk, first_class);
+  XPUFUSE_BIND(module, finish_log_probs, distributions, out);
+  XPUFUSE_BIND(module, log_probs_backward, distributions, arriving, chunk, first_class);
+  XPUFUSE_BIND(module, plan_linear_log_probs, problem);
+  XPUFUSE_BIND(module, linear_log_probs_forward, layer, distributions, out);
+  XPUFUSE_BIND(module, linear_log_probs_backward, layer, distributions, arriving, grads);
 
   XPUFUSE_BIND(module, plan_attention, outline);
   XPUFUSE_BIND(module, attention_forward, attention, out, stats);

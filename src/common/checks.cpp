@@ -86,6 +86,12 @@ void Checks::contiguous(std::string_view name, const Tensor& tensor,
     fail(with_strides(name, tensor) + " but must be contiguous");
 }
 
+void Checks::floats(std::string_view name, const Tensor& tensor,
+                    std::initializer_list<std::int64_t> expected_shape) const {
+  dtype(name, tensor, DType::float32);
+  contiguous(name, tensor, expected_shape);
+}
+
 void Checks::contiguous_like(std::string_view name, const Tensor& tensor,
                              const Tensor& model) const {
   if (!tensor) return;

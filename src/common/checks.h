@@ -26,6 +26,9 @@ class Checks {
              std::span<const std::int64_t> expected) const;
   void contiguous(std::string_view name, const Tensor& tensor,
                   std::initializer_list<std::int64_t> expected_shape) const;
+  // Contiguous, and float32.
+  void floats(std::string_view name, const Tensor& tensor,
+              std::initializer_list<std::int64_t> expected_shape) const;
   // The same shape, in any dtype.
   void contiguous_like(std::string_view name, const Tensor& tensor, const Tensor& model) const;
   // The last dimension has no gaps.

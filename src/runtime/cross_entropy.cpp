@@ -31,12 +31,6 @@ void check_loss(const Checks& check, std::string_view name, const Tensor& loss,
   }
 }
 
-void check_floats(const Checks& check, std::string_view name, const Tensor& tensor,
-                  std::initializer_list<std::int64_t> shape) {
-  check.dtype(name, tensor, DType::float32);
-  check.contiguous(name, tensor, shape);
-}
-
 void check_logits(const Checks& check, const Tensor& logits, const Labels& labels,
                   const Tensor& stats) {
   check.rank("logits", logits, 2, 2);
@@ -45,7 +39,7 @@ void check_logits(const Checks& check, const Tensor& logits, const Labels& label
   }
   check_labels(check, labels, logits.shape[0], logits.shape[1]);
   check.given("stats", stats);
-  check_floats(check, "stats", stats, {logits.shape[0], kLossStats});
+  check.floats("stats", stats, {logits.shape[0], kLossStats});
 }
 
 }  // namespace
@@ -108,10 +102,10 @@ void linear_cross_entropy(const Stream& stream, const Head& head, const Labels& 
   check_labels(check, labels, rows, classes);
   check_loss(check, "loss", loss, labels);
   check_loss(check, "grad_loss", grads.grad_loss, labels);
-  check_floats(check, "grad_x", grads.x, {rows, features});
-  check_floats(check, "grad_weight", grads.weight, {classes, features});
-  check_floats(check, "grad_bias", grads.bias, {classes});
-  check_floats(check, "factor", grads.factor, {});
+  check.floats("grad_x", grads.x, {rows, features});
+  check.floats("grad_weight", grads.weight, {classes, features});
+  check.floats("grad_bias", grads.bias, {classes});
+  check.floats("factor", grads.factor, {});
   if ((grads.x || grads.weight || grads.bias) && !grads.grad_loss) {
     check.given("factor", grads.factor);
   }
@@ -132,7 +126,7 @@ void scale_gradient(const Stream& stream, const Tensor& from, const Tensor& fact
   check.given("from", from);
   check.given("factor", factor);
   check.given("to", to);
-  check_floats(check, "factor", factor, {});
+  check.floats("factor", factor, {});
   Tensor model = from.dense_like(nullptr, false);
   model.dtype = DType::float32;
   check.alike("from", from, model);

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 import xpufuse
-from xpufuse.functional import cross_entropy, linear_cross_entropy
+from xpufuse.functional import cross_entropy, linear_cross_entropy, linear_log_probs
 
 LOSSES = {
     "logits": lambda x, weight, labels: cross_entropy(x @ weight.T, labels),
     "head": lambda x, weight, labels: linear_cross_entropy(x, weight, labels, chunk_rows=128),
+    "log_probs": lambda *given: -linear_log_probs(*given, chunk_classes=256).log_probs.mean(),
 }
 
 
@@ -48,10 +49,13 @@ def test_a_graph_replays_with_new_labels(target, name, dtype):
         step()
 
 
-def test_a_head_holds_one_chunk_of_logits(target):
+@pytest.mark.parametrize(
+    "loss", [linear_cross_entropy, lambda *given: linear_log_probs(*given)[0].sum()]
+)
+def test_a_head_holds_one_chunk_of_logits(target, loss):
     x, weight, labels = sample(16384, 64, 16384, torch.bfloat16)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    linear_cross_entropy(x, weight, labels).backward()
+    loss(x, weight, labels).backward()
     all_the_logits = 16384 * 16384 * 2
     assert torch.cuda.max_memory_allocated() - before < all_the_logits / 3

@@ -3,7 +3,7 @@
 import torch
 
 from xpufuse import optim
-from xpufuse.testing.conformance import attention_problems, loss_problems, projections
+from xpufuse.testing.conformance import attention_problems, log_probs, loss_problems, projections
 from xpufuse.testing.conformance.batch_norm import batch_norm
 from xpufuse.testing.conformance.chains import GATED, pointwise, product
 from xpufuse.testing.conformance.formula import Formula
@@ -48,6 +48,7 @@ TRAINED = {
     "multi_linear": projections.shared((300, 70), 280, 60),
     "cross_entropy": loss_problems.loss(70, 1100, reduction="none"),
     "head": loss_problems.head((150, 70), 1100, reduction="none", chunk_rows=64),
+    "log_probs": log_probs.scored((150, 70), 1100, per_row=2, softcap=9.0, chunk_classes=400),
     "attention": attention_problems.dense((1, 4, 270, 64), key_heads=2, is_causal=True),
     "varlen_attention": attention_problems.varlen(LENGTHS, (4, 2), 64),
     "quantized": quantized((270,), Layer("int4", 280, 192), 19),

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "common/projections.h"
+#include "common/row_range.h"
 #include "common/shapes.h"
 #include "common/workspace.h"
 #include "gpu/device/backend.h"
@@ -12,14 +13,6 @@
 
 namespace xpufuse::gpu {
 namespace {
-
-Tensor rows_of(Tensor matrix, Index first, Index rows) {
-  if (!matrix) return matrix;
-  matrix.data =
-      static_cast<std::byte*>(matrix.data) + first * matrix.strides[0] * size_of(matrix.dtype);
-  matrix.shape[0] = rows;
-  return matrix;
-}
 
 void linear_cross_entropy(const Stream& stream, const Head& head, const Labels& labels,
                           const Tensor& loss, const HeadGradients& grads) {

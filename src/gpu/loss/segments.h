@@ -32,6 +32,7 @@ class Segment {
 
  public:
   static constexpr int kLoads = 2 * Access::kLoads;
+  static constexpr int kStride = kGroupSize * kVectorWidth;
   using Batch = std::array<typename Access::Values, kLoads>;
 
   // `to` is absent, or will be written at the same places.
@@ -82,8 +83,6 @@ class Segment {
   }
 
  private:
-  static constexpr int kStride = kGroupSize * kVectorWidth;
-
   static XPUFUSE_DEVICE int lead_of(Elements tensor) {
     const auto address = reinterpret_cast<std::uintptr_t>(tensor.data);
     const auto element = tensor.dtype == DType::float32 ? address / 4 : address / 2;

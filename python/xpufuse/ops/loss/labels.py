@@ -62,10 +62,11 @@ def _refuse(operator: str, ignore_index: int, classes: int, values: Tensor) -> N
     least, most = values.aminmax() if values.numel() else (0, 0)
     if int(least) >= 0 and int(most) < classes:
         return
-    rows = ((values != values.clamp(0, classes - 1)) & (values != ignore_index)).nonzero().view(-1)
+    bad = (values != values.clamp(0, classes - 1)) & (values != ignore_index)
+    rows = bad.nonzero()[:, 0]  # A row may have several labels.
     if len(rows):
         raise LabelError(
-            f"{operator}: target holds {values[rows[:4]].tolist()} at rows {rows[:4].tolist()}"
+            f"{operator}: target holds {values[bad][:4].tolist()} at rows {rows[:4].tolist()}"
             f"{' and more' * (len(rows) > 4)}, but a label must be from 0 to {classes - 1}, or "
             f"ignore_index ({ignore_index})"
         )

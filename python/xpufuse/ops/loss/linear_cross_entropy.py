@@ -86,6 +86,17 @@ class HeadArgs(NamedTuple):
     spends_saved: bool = False
 
 
+def borrowed_layer(x: Tensor, weight: Tensor) -> list[int]:
+    """Among x, weight and bias. Making the logits again takes all three, where PyTorch would have
+    kept the logits."""
+    positions = [2]
+    if not (weight.requires_grad and can_merge(x, x.dim() - 1)):
+        positions += [0]
+    if not x.requires_grad:
+        positions += [1]
+    return positions
+
+
 def _empty_sums(backend: Backend | None, args: HeadArgs, needs: Needs) -> Gradients:
     """The fp32 gradients of x, weight and bias."""
     pairs: Any = zip(args[:3], needs, strict=False)
@@ -99,12 +110,7 @@ class HeadLoss(Loss[HeadArgs]):
     vendor_name = "vendor+loss"
 
     def borrowed(self, args: HeadArgs) -> Collection[int]:
-        """Making the logits again takes all of the layer, where PyTorch would have kept them."""
-        x, positions = args.x, [2]
-        if not (args.weight.requires_grad and can_merge(x, x.dim() - 1)):
-            positions += [0]
-        if not x.requires_grad:
-            positions += [1]
+        positions = borrowed_layer(args.x, args.weight)
         return [*positions, 3] if borrows_labels(args.target) else positions
 
     def for_originals(self, args: HeadArgs, originals: Tensors) -> HeadArgs:

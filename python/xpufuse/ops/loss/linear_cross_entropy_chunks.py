@@ -100,15 +100,16 @@ def _chunks(
             continue
         kernels.cross_entropy_backward(*chunk, grads.grad_loss[rows], logits)
         if grads.x is not None:
-            _into_float32(grads.x[rows], logits, weight, False, gain)
+            into_float32(grads.x[rows], logits, weight, False, gain)
         if grads.weight is not None:
-            _into_float32(grads.weight, logits.t(), inputs, first > 0, gain)
+            into_float32(grads.weight, logits.t(), inputs, first > 0, gain)
         if grads.bias is not None:
             grads.bias.add_(logits.sum(0, dtype=torch.float32))
     return losses
 
 
-def _into_float32(out: Tensor, left: Tensor, right: Tensor, adds: bool, gain: float) -> None:
+def into_float32(out: Tensor, left: Tensor, right: Tensor, adds: bool, gain: float = 1.0) -> None:
+    """out = left · right, or += with `adds`. `gain` is what `left` was multiplied by."""
     if left.dtype == torch.float32 or stock.has_wide_product(left):
         stock.multiply_into(out, left, right, adds)
         return

@@ -24,7 +24,7 @@ def loss(rows: int, classes: int, **options: Any) -> Formula:
         ours=lambda x, target, **rest: cross_entropy(x, target, **rest),
         theirs=stock_loss,
         unbatched=_unbatched(options),
-        adjust=partial(_with_labels, classes, options),
+        adjust=partial(with_labels, classes, options),
     )
 
 
@@ -38,7 +38,7 @@ def head(x: Shape, classes: int, vendor: bool = False, **options: Any) -> Formul
         ours=linear_cross_entropy,
         theirs=stock_head,
         unbatched=_unbatched(options),
-        adjust=partial(_with_labels, classes, options),
+        adjust=partial(with_labels, classes, options),
     )
 
 
@@ -70,7 +70,7 @@ def _unbatched(options: dict[str, Any]) -> tuple[str, ...]:
     return ("weight", "bias", *["grad"] * (options.get("reduction") != "none"))
 
 
-def _with_labels(classes: int, options: dict[str, Any], tensors: Tensors) -> Tensors:
+def with_labels(classes: int, options: dict[str, Any], tensors: Tensors) -> Tensors:
     """About one in six is ignored, though never the first. The logits are about ±2."""
     noise = tensors[TARGET]
     ignored = noise > 1

@@ -30,6 +30,7 @@ FAMILIES: dict[str, Family] = {
     "rotary_embedding": norms.rotary,
     "cross_entropy": vocabulary.cross_entropy,
     "linear_cross_entropy": vocabulary.linear_cross_entropy,
+    "linear_log_probs": vocabulary.linear_log_probs,
     "embedding": vocabulary.embedding,
     "attention": attention.dense,
     "varlen_attention": attention.varlen,

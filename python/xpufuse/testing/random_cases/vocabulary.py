@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xpufuse import functional
 from xpufuse.ops.loss.labels import REDUCTIONS
-from xpufuse.testing.conformance import loss_problems
+from xpufuse.testing.conformance import log_probs, loss_problems
 from xpufuse.testing.conformance.formula import Formula
 from xpufuse.testing.conformance.problems import Tensors
 from xpufuse.testing.random_cases.case import Case, case_of
@@ -32,6 +32,25 @@ def linear_cross_entropy(dice: Dice) -> Case:
         (*batch, features), classes, dice.chance(0.25), chunk_rows=chunk_rows, **options
     )
     return case_of(dice, problem, optional=("bias",), repeatable=("x", "bias", "grad"))
+
+
+def linear_log_probs(dice: Dice) -> Case:
+    rows, features, classes = dice.sizes(100, 100, 3000, volume=400_000)
+    batch = [max(size, 1) for size in dice.batch(rows) or [1]]
+    problem = log_probs.scored(
+        (*batch, features),
+        classes,
+        vendor=dice.chance(0.25),
+        per_row=dice.pick(None, None, 1, dice.size(20)),
+        fields=dice.pick(["log_probs"], log_probs.DIFFERENTIABLE),
+        temperature=dice.pick(1.0, 0.6, 2.0),
+        scale=dice.pick(1.0, 0.125),
+        softcap=dice.pick(None, None, 5.0, 30.0),
+        ignore_index=dice.pick(-100, -1, 10**6),
+        chunk_classes=dice.pick(None, dice.size(classes) + classes // 8),
+    )
+    repeatable = ("x", "grad")
+    return case_of(dice, problem, optional=("bias",), autocasts=True, repeatable=repeatable)
 
 
 def embedding(dice: Dice) -> Case:
