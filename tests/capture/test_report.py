@@ -181,6 +181,13 @@ def test_no_warning_for_unused_layers_or_under_the_users_compile():
     assert train(model, call=torch.compile(model, backend="eager")) == []
 
 
+@pytest.mark.parametrize(("kind", "gates"), [(nn.LSTM, 4), (nn.GRU, 3)])
+def test_a_recurrent_layer_lowers_the_share_without_a_warning(kind, gates):
+    model = xpufuse.optimize(nn.ModuleList([nn.Linear(WIDTH, WIDTH), kind(WIDTH, WIDTH)]))
+    assert train(model, call=lambda x: model[1](model[0](x))[0]) == []
+    assert xpufuse.report(model).captured_share == 1 / (1 + 2 * gates)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_around_the_model(reentrant):
     model = xpufuse.optimize(mlp())

@@ -139,6 +139,8 @@ def _cause(found: list[Member], reasons: set[str | None]) -> str | None:
     for reason, remedy in _REMEDIES.items():
         if reason in reasons:
             return f"{reason}. {remedy}"
+    if any(isinstance(each.module, nn.RNNBase) and each.called for each in found):
+        return None  # Dynamo traces no recurrent layer, and we have no kernels for one.
     # Those of the modules that lost their whole graph come first.
     regions = sorted((each.region for each in found), key=lambda each: each.tally.reason is None)
     if refusal := next((why for each in regions for why in each.refusals), None):

@@ -138,6 +138,12 @@ def _attention(event: Event) -> int:
     return math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
+def _recurrence(*weights: int) -> Callable[[Event], int]:
+    return lambda event: (
+        math.prod(event.shapes[0][:-1]) * sum(math.prod(event.shapes[at]) for at in weights)
+    )
+
+
 CONVOLUTION = "aten::convolution"
 # The number of multiplications. Linear layers, matmul and einsum come down to these.
 PRODUCTS: dict[str, Callable[[Event], int]] = {
@@ -148,6 +154,8 @@ PRODUCTS: dict[str, Callable[[Event], int]] = {
     "aten::mv": lambda event: math.prod(event.shapes[0]),
     "aten::addmv": lambda event: math.prod(event.shapes[1]),
     "aten::scaled_dot_product_attention": _attention,
+    "aten::mkldnn_rnn_layer": _recurrence(1, 2),
+    "aten::_cudnn_rnn": _recurrence(3),
     CONVOLUTION: lambda event: event.positions * math.prod(event.shapes[1]),
 }
 
