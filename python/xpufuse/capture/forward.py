@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from xpufuse import pickles
-from xpufuse.capture import regions, substitution
+from xpufuse.capture import substitution
 from xpufuse.capture.binding import BoundForward
 from xpufuse.capture.capture import run_own_code
 from xpufuse.capture.entries import Entry, Optimized
@@ -112,10 +112,6 @@ def detach(model: nn.Module) -> list[Forward | Entry]:
                 found.uninstall()
                 detached.append(found)
     return detached
-
-
-def is_watched(_: object) -> bool:
-    return regions.why_watched() is not None
 
 
 def region_of(module: nn.Module) -> Region | None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from xpufuse.capture.capture import run_own_code
-from xpufuse.capture.forward import is_watched
+from xpufuse.capture.regions import why_watched
 from xpufuse.llm.decoding.calls import Call, Unrecognised
 from xpufuse.llm.decoding.forward import LARGEST_BATCH, DecodingForward
 from xpufuse.llm.decoding.model_tracing import ModelTracer
@@ -26,7 +26,7 @@ class BlockForward(DecodingForward):
             x = args[0]
             shape = x.shape if type(x) is Tensor else ()
             fits = len(shape) == 3 and 0 < shape[0] <= LARGEST_BATCH and 0 < shape[1] <= MOST_TOKENS
-            if fits and not is_watched(x):
+            if fits and not why_watched():
                 try:
                     recording, inputs = self._recording_for((args, kwargs))
                 except Unrecognised as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from torch import Tensor, nn
 
@@ -11,7 +11,7 @@ from xpufuse.capture.capture import run_own_code
 from xpufuse.capture.forward import Forward
 from xpufuse.llm.decoding.calls import Call, Unrecognised, describe, settings_for
 from xpufuse.llm.decoding.isolation import has_foreign_mode, isolated
-from xpufuse.llm.decoding.state import ModuleState
+from xpufuse.llm.decoding.state import ModuleState, weights_of
 from xpufuse.llm.decoding.tracing import Request
 from xpufuse.runtime.backends import backend_for
 
@@ -21,6 +21,8 @@ LARGEST_BATCH = 32
 # Batch sizes, with and without a mask, and so on. Past it, a new kind of call runs unchanged.
 MOST_RECORDINGS = 64
 MOST_FAILURES = 3
+# Of a module that goes back and forth, as between adapters. The least recently used one goes.
+MOST_STATES = 8
 
 
 class DecodingForward(Forward):
@@ -43,13 +45,14 @@ class DecodingForward(Forward):
         self._forget()  # The state holds the module's attributes, and so this very object.
 
     def _forget(self) -> None:
-        self._state: ModuleState | None = None
-        self._families: dict[Hashable, dict[Hashable, Any]] = {}
+        self._states: list[ModuleState] = []  # The latest first.
         self._changes = 0  # Of the state, at consecutive calls.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Without a look at the caller's locals, which takes a fiftieth of a small model's token.
         A copy by copy.copy or DataParallel has its own forward already."""
+        if not self.is_active:  # A trainer's wrapper still calls it.
+            return run_own_code(self.module, self.previous, *args, **kwargs)
         return self.run(args, kwargs)
 
     def _recorded(
@@ -61,12 +64,15 @@ class DecodingForward(Forward):
         if has_foreign_mode():
             raise Unrecognised("a function mode is active")
         module, (args, kwargs) = self.module, call
+        inputs: list[Any] = []
+        key = describe((*args, *kwargs.values()), tokens, inputs), settings_for(x, backend), *kwargs
+        # A reentrant checkpoint has no gradients at first, and must compute the same values later.
+        if module.training and all(isinstance(each, Tensor) for each in inputs):
+            raise Unrecognised("it is in training mode, and has no cache")
         state = self._present_state(module)
         if objection := state.objection():
             raise Unrecognised(objection)
-        inputs: list[Any] = []
-        key = describe((*args, *kwargs.values()), tokens, inputs), settings_for(x, backend), *kwargs
-        recordings = self._families.setdefault(family, {})
+        recordings = state.families.setdefault(family, {})
         if (found := recordings.get(key)) is None:
             failures = [each for each in recordings.values() if isinstance(each, str)]
             if len(failures) >= MOST_FAILURES:
@@ -84,22 +90,33 @@ class DecodingForward(Forward):
         return found, inputs
 
     def _present_state(self, module: nn.Module) -> ModuleState:
-        if self._state and self._state.holds(module):
+        if (states := self._states) and states[0].holds(module):
             self._changes = 0
-            return self._state
-        self._families, self._changes = {}, self._changes + 1
+            return states[0]
+        self._changes += 1
         if self._changes.bit_count() > 1:  # It is recorded anew ever more seldom.
             raise Unrecognised("it changes at every step")
-        self._state = ModuleState(module)
-        return self._state
+        weights = weights_of(module)
+        self._states = states = [each for each in states if each.may_return(weights)]
+        if state := next((each for each in states if each.resumes(module)), None):
+            self._changes = 0
+        else:
+            state = ModuleState(module)
+        self._states = [state, *(each for each in states if each is not state)][:MOST_STATES]
+        return state
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         """Behind `.to()`, after which the recordings would keep the old weights alive."""
         self._forget()
         return type(self.module)._apply(self.module, function, recurse)  # type: ignore[no-any-return]
 
+    def copy_for(self, module: nn.Module) -> Self:
+        twin = super().copy_for(module)
+        twin.is_active = self.is_active
+        return twin
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickles.reduction("decoding forward", self.module, self.previous)
+        return pickles.reduction("decoding forward", self.module, self.previous, self.is_active)
 
 
 def _attempt(kind: Callable[[Request], R], request: Request) -> R | str:

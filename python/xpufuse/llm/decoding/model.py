@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
 from xpufuse.capture.capture import run_own_code
-from xpufuse.capture.forward import is_watched
+from xpufuse.capture.regions import why_watched
 from xpufuse.llm.decoding.block import BlockForward
 from xpufuse.llm.decoding.cache import extent_for
 from xpufuse.llm.decoding.calls import Unrecognised
@@ -73,9 +73,11 @@ def install(module: nn.Module) -> None:
         ModelForward(model).install()
 
 
-def unpickled(module: nn.Module, previous: Callable[..., Any] | None) -> DecodingForward:
+def unpickled(
+    module: nn.Module, previous: Callable[..., Any] | None, is_active: bool = True
+) -> DecodingForward:
     forward = ModelForward(module) if _is_model(module) else BlockForward(module)
-    forward.previous = previous
+    forward.previous, forward.is_active = previous, is_active
     return forward
 
 
@@ -86,5 +88,5 @@ def _is_model(module: nn.Module) -> bool:
 def _may_replay(x: Tensor) -> bool:
     batch, tokens, *_ = *x.shape, 0, 0
     fits = batch <= LARGEST_BATCH and 0 < batch * tokens <= MOST_TOKENS
-    is_seen = is_watched(x) or is_profiling()
+    is_seen = why_watched() or is_profiling()
     return fits and not is_seen and (x.is_cpu or not device_graphs.is_capturing())
