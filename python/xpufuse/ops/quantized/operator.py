@@ -68,13 +68,14 @@ class QuantizedLinear(Product[QuantizedArgs]):
         """Only an adapter's gradients read x."""
         if wants_gradient(args.down, args.up):
             return (2,) if args.adapter_input is None else (0, 2)
-        return (0, 2, 7) if _adapted(args).requires_grad else (0, 2, 5, 6, 7)
+        is_passed = (adapter := adapter_of(args)) and adapter.source(args.x).requires_grad
+        return (0, 2, 7) if is_passed else (0, 2, 5, 6, 7)
 
     def borrowed(self, args: QuantizedArgs) -> Collection[int]:
         """Backward makes the adapter's hidden value again, where PyTorch would have kept that."""
-        if not wants_gradient(args.down, args.up):
+        if not (adapter := adapter_of(args)) or not wants_gradient(args.down, args.up):
             return ()
-        x, positions = _adapted(args), []
+        x, positions = adapter.source(args.x), []
         if not (wants_gradient(args.down) and can_merge(x, x.dim() - 1)):
             positions += [0 if args.adapter_input is None else 7]
         if not x.requires_grad:
@@ -127,11 +128,6 @@ class QuantizedLinear(Product[QuantizedArgs]):
             else:
                 slices.multiply(backend, grad_z, matrix, factors, rows(grad_x), backward=True)
         return [grad_x, None, grad_bias, None, None, *of_adapter]
-
-
-def _adapted(args: QuantizedArgs) -> Tensor:
-    """What the adapter reads."""
-    return args.x if args.adapter_input is None else args.adapter_input
 
 
 def _plan(backend: Backend, args: QuantizedArgs, backward: bool) -> Plan:
