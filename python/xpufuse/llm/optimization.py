@@ -10,6 +10,7 @@ from torch import nn
 from xpufuse import extras
 from xpufuse.errors import ArgumentError
 from xpufuse.llm.layers import Layer, adapters_of, blocks_of, head_of, is_quantized, linear_layers
+from xpufuse.llm.libraries import mark_for_kbit_training
 from xpufuse.llm.quantizers import quantize
 from xpufuse.llm.saving import redirect_saving
 from xpufuse.llm.weights import QuantizedWeight
@@ -61,6 +62,7 @@ def optimize(
     if dtype is not None:
         _convert(model, dtype)
     redirect_saving(model)
+    mark_for_kbit_training(model)
     detach(model)
     install(model)
     _release_freed_memory()

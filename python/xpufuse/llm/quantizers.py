@@ -18,7 +18,7 @@ NF4_GROUP_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 # The scales that INT4 tries for each group, as parts of the one that just covers its range.
 _INT4_TRIALS = (1.0, 0.97, 0.94, 0.91, 0.88, 1.03)
-_SMALLEST_SCALE = 2.0**-24  # Of fp16.
+SMALLEST_SCALE = 2.0**-24  # Of fp16.
 # Elements at a time: the passes over them stay in a CPU's cache, and take little of a GPU's memory.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 24
 
@@ -69,12 +69,16 @@ def _by_group(
     at_once = max(1, (_CPU_CHUNK if values.is_cpu else _GPU_CHUNK) // size)
     chunks = [rounding(groups.float()) for groups in values.reshape(-1, size).split(at_once)]
     codes, scales, *zeros = (torch.cat(each) for each in zip(*chunks, strict=True))
+    check_finite(scales, values)
+    return [codes, scales, *zeros]
+
+
+def check_finite(scales: Tensor, values: Tensor) -> None:
     if not scales.isfinite().all():
         peak = float(values.abs().max())
         raise ArgumentError(
             f"quantize: weight has the value {peak:g}, for which there is no finite scale"
         )
-    return [codes, scales, *zeros]
 
 
 def _round_to_nf4(groups: Tensor) -> tuple[Tensor, ...]:
@@ -99,7 +103,7 @@ def _round_to_integers(groups: Tensor, bits: int, symmetric: bool) -> tuple[Tens
         covering = torch.maximum(-low / middle, high / (middle - 1))
 
     def grid(part: Tensor | float) -> tuple[Tensor, Tensor]:
-        scales = (covering * part).clamp(min=_SMALLEST_SCALE).half().float()
+        scales = (covering * part).clamp(min=SMALLEST_SCALE).half().float()
         centred = ((top - (high + low) / scales) / 2).round().clamp(1, top)
         return scales, torch.full_like(scales, middle) if symmetric else centred
 

@@ -10,6 +10,8 @@ from torch import Tensor
 from xpufuse import pickles
 from xpufuse.errors import ArgumentError
 from xpufuse.llm import weights_operators, weights_parts
+from xpufuse.llm.libraries import adapt_libraries
+from xpufuse.llm.weights_checks import check_state
 from xpufuse.ops.quantized.linear import Quantized, in_feature_order
 from xpufuse.runtime.torch_internals import wrapper_subclass
 
@@ -29,18 +31,23 @@ class QuantizedWeight(Quantized):
 
     @staticmethod
     def __new__(cls: Any, state: Mapping[str, Any], dtype: torch.dtype) -> Any:
-        if not dtype.is_floating_point:
-            raise ArgumentError(f"QuantizedWeight: dtype is {dtype} but must be floating-point")
-        shape = state["out_features"], state["in_features"]
-        strides = shape[1], 1
-        step = -1 if state["transposed"] else 1
-        return wrapper_subclass(
-            cls, shape[::step], strides[::step], dtype=dtype, device=state["codes"].device
-        )
+        """A file that is loaded with weights_only can call this."""
+        check_state(state)
+        return cls._assembled(state, dtype)
 
     def __init__(self, state: Mapping[str, Any], dtype: torch.dtype) -> None:
-        for name in (*_TENSORS, *_FACTS):
-            setattr(self, name, state.get(name))
+        pass
+
+    @classmethod
+    def _assembled(cls, state: Mapping[str, Any], dtype: torch.dtype) -> "QuantizedWeight":
+        """From a state that is known to hold together, or a compiler's stand-ins for one."""
+        if not dtype.is_floating_point:
+            raise ArgumentError(f"QuantizedWeight: dtype is {dtype} but must be floating-point")
+        weight: QuantizedWeight = wrapper_subclass(
+            QuantizedWeight, *_shape_and_strides(state), dtype=dtype, device=state["codes"].device
+        )
+        vars(weight).update({name: state.get(name) for name in (*_TENSORS, *_FACTS)})
+        return weight
 
     @classmethod
     def from_integers(
@@ -64,7 +71,7 @@ class QuantizedWeight(Quantized):
         codes = weights_parts.checked_codes(kind, codes)
         size = weights_parts.checked_group_size(group_size, codes.shape[1])
         state = weights_parts.store(kind, size, codes, scales, zeros, g_idx)
-        return cls(state | {"group_size": group_size}, dtype)
+        return cls._assembled(state | {"group_size": group_size}, dtype)
 
     @classmethod
     def from_nf4(
@@ -84,7 +91,8 @@ class QuantizedWeight(Quantized):
         size = math.gcd(block, features)
         starts = torch.arange(0, codes.numel(), size, device=absmax.device)
         scales = absmax[starts // block].view(rows, -1)
-        return cls(weights_parts.store("nf4", size, codes, scales) | {"group_size": block}, dtype)
+        state = weights_parts.store("nf4", size, codes, scales)
+        return cls._assembled(state | {"group_size": block}, dtype)
 
     def integers(self) -> weights_parts.Parts:
         """from_integers' codes, scales, zeros and g_idx, as [out, in] even when transposed."""
@@ -127,6 +135,11 @@ class QuantizedWeight(Quantized):
     def stored_bytes(self) -> int:
         return sum(each.nbytes for each in self.stored_tensors())
 
+    def checksum(self) -> int:
+        """Of its codes and scales, on whichever device they are."""
+        parts = self.codes, self.scales
+        return sum(int(each.flatten().view(torch.int32).sum()) for each in parts)
+
     def stored_tensors(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.__tensor_flatten__()[0]]
 
@@ -149,7 +162,8 @@ class QuantizedWeight(Quantized):
     ) -> "QuantizedWeight":
         """With `change` applied to each of the tensors inside."""
         inner = {name: change(getattr(self, name)) for name in self.__tensor_flatten__()[0]}
-        return type(self)(vars(self) | inner | {"transposed": self.transposed != transpose}, dtype)
+        turn = {"transposed": self.transposed != transpose}
+        return self._assembled(vars(self) | inner | turn, dtype)
 
     def __repr__(self, *_: Any, **__: Any) -> str:  # type: ignore[override]
         return (
@@ -165,18 +179,36 @@ class QuantizedWeight(Quantized):
     def __tensor_unflatten__(
         cls, tensors: Mapping[str, Tensor], facts: Sequence[Any], *_: object
     ) -> "QuantizedWeight":
-        return cls({**tensors, **dict(zip(_FACTS, facts[:-1], strict=True))}, facts[-1])
+        return cls._assembled({**tensors, **dict(zip(_FACTS, facts[:-1], strict=True))}, facts[-1])
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"format": pickles.FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict.fromkeys(_TENSORS) | state
+        pickles.check_format(state.pop("format", 0))
+        if taken := [name for name in state if hasattr(QuantizedWeight, name)]:
+            raise ArgumentError(f"QuantizedWeight: a file may not set its {taken[0]}")
+        check_state(state)
+        codes, (shape, _) = state["codes"], _shape_and_strides(state)
+        is_near = self.device.type == codes.device.type or type(codes) is not Tensor
+        if self.shape != shape or not self.dtype.is_floating_point or not is_near:
+            raise ArgumentError(
+                f"QuantizedWeight: it is {self.dtype} {list(self.shape)} on {self.device}, but its "
+                f"parts make a floating-point {list(shape)} on {codes.device}"
+            )
         self.__class__ = QuantizedWeight
         vars(self).update(state)
-        pickles.check_format(vars(self).pop("format", 0))
+        adapt_libraries()
 
     __torch_function__: Any = classmethod(weights_operators.call_function)
     __torch_dispatch__: Any = classmethod(weights_operators.call_operator)
+
+
+def _shape_and_strides(state: Mapping[str, Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    shape = state["out_features"], state["in_features"]
+    step = -1 if state["transposed"] else 1
+    return shape[::step], (shape[1], 1)[::step]
 
 
 def _refuse_sharing() -> NoReturn:
@@ -186,5 +218,5 @@ def _refuse_sharing() -> NoReturn:
 # Pickles hold the public name. With weights_only, those from before pickles.py need this module's.
 QuantizedWeight.__module__ = "xpufuse.llm"
 _BY_OLD_NAME = type("QuantizedWeight", (QuantizedWeight,), {"__module__": __name__})
-# It holds only tensors and plain values, and the kernels check their sizes on every call.
+# It holds only tensors and plain values, which are checked as they are loaded.
 torch.serialization.add_safe_globals([QuantizedWeight, _BY_OLD_NAME])

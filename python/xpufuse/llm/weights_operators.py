@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xpufuse.errors import ArgumentError
+from xpufuse.llm.libraries import adapt_libraries
 from xpufuse.llm.weights_slices import HIDDEN_WRITES, SET_DATA, as_view_of, on_values, refuse_write
 from xpufuse.ops.quantized.linear import (
     Quantized,
@@ -21,6 +22,7 @@ from xpufuse.runtime.eligibility import KERNEL_DTYPES, is_observed
 from xpufuse.runtime.torch_internals import no_subclass_functions
 
 aten = torch.ops.aten
+_FREEZING = Tensor.requires_grad_, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 
 
 def call_function(cls: type, func: Any, _: object, args: Any = (), kwargs: Any = None) -> Any:
@@ -32,6 +34,8 @@ def call_function(cls: type, func: Any, _: object, args: Any = (), kwargs: Any =
         bias, x, weight = args
         if _is_ours_to_run(weight, x, True) and x.dim() == 2 and bias.dim() == 1:
             return multiply(x, weight, bias)
+    if not torch.compiler.is_compiling() and func in _FREEZING:
+        adapt_libraries()
     with no_subclass_functions():
         if func == SET_DATA:
             return _set_data(*args)

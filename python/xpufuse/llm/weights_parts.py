@@ -32,6 +32,10 @@ def consecutive_groups(features: int, group_size: int, device: torch.device) -> 
     return torch.arange(features, dtype=torch.int32, device=device) // group_size
 
 
+def stored_group_size(group_size: int, features: int) -> int:
+    return math.ceil(min(group_size, features) / RUN_COLUMNS) * RUN_COLUMNS
+
+
 def store(
     kind: str,
     group_size: int,
@@ -50,13 +54,13 @@ def store(
     if scales.dtype not in KERNEL_DTYPES:
         raise refusal(_NAME, "scales", scales, "be float16, bfloat16 or float32")
     check_table("zeros", zeros, shape, codes, group_size)
-    _check_integers("zeros", zeros, 1 << BITS[kind])
+    check_integers("zeros", zeros, 1 << BITS[kind])
     check_table("g_idx", g_idx, (features,), codes, group_size)
-    _check_integers("g_idx", g_idx, shape[1])
+    check_integers("g_idx", g_idx, shape[1])
 
     scales, zeros, g_idx = scales.detach(), zeros.to(torch.uint8), g_idx.int()
     is_symmetric, order = (zeros == middle_code(kind)).all(), None
-    size = math.ceil(min(group_size, features) / RUN_COLUMNS) * RUN_COLUMNS
+    size = stored_group_size(group_size, features)
     if (group_size % RUN_COLUMNS and group_size < features) or not g_idx.equal(consecutive):
         runs = g_idx.argsort(stable=True).split(g_idx.bincount().tolist())
         order = torch.cat([torch.cat((run, run[-1:].repeat(-len(run) % size))) for run in runs])
@@ -95,11 +99,11 @@ def restore(weight: Quantized, g_idx: Tensor | None, group_size: int) -> Parts:
 def checked_codes(kind: str, codes: Tensor) -> Tensor:
     if codes.dim() != 2 or codes.numel() == 0:
         raise refusal(_NAME, "codes", codes, "be a matrix that is not empty")
-    _check_integers("codes", codes, 1 << BITS[kind])
+    check_integers("codes", codes, 1 << BITS[kind])
     return codes.to(torch.uint8)
 
 
-def checked_group_size(group_size: int, features: int) -> int:
+def checked_group_size(group_size: object, features: int) -> int:
     if not isinstance(group_size, int) or (group_size < 1 and group_size != -1):
         raise refusal(_NAME, "group_size", group_size, "be positive, or -1 for whole rows")
     return features if group_size == -1 else group_size
@@ -112,7 +116,7 @@ def check_table(
         raise refusal(_NAME, name, table, f"be {list(shape)}", codes=codes, group_size=group_size)
 
 
-def _check_integers(name: str, tensor: Tensor, limit: int) -> None:
+def check_integers(name: str, tensor: Tensor, limit: int) -> None:
     if tensor.is_floating_point() or tensor.is_complex():
         raise refusal(_NAME, name, tensor, "hold integers")
     least, most = map(int, torch.aminmax(tensor))

@@ -90,6 +90,6 @@ def as_view_of(weight: Tensor) -> AbstractContextManager[object]:
 
 def refuse_write(func: object) -> NoReturn:
     raise ArgumentError(
-        f"QuantizedWeight: {func} would write to a weight that is quantized. Make the change, such "
-        "as merging an adapter, in the plain weight or in weight.dequantize(), and quantize that"
+        f"QuantizedWeight: {func} would write to a weight that is quantized. Make the change "
+        "before quantizing, or after llm.dequantize(model)"
     )
