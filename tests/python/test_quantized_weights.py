@@ -266,6 +266,18 @@ def test_a_slice_is_read_as_any_tensor_and_its_copies_are_plain():
     )
 
 
+@seeded
+@given(layer=layers(), rows=st.slices(70))
+def test_a_slice_of_rows_dequantizes_only_those(layer, rows):
+    weight, values = layer.on("cpu")
+    rows = slice(rows.start, rows.stop, abs(rows.step or 1))
+    with pytest.MonkeyPatch.context() as patch:
+        if len(values[rows]):
+            patch.setattr(QuantizedWeight, "dequantize", None)
+        found = weight[rows]
+    assert found.equal(values[rows])
+
+
 @pytest.mark.slow
 def test_compiled_code_reads_a_slice_but_cannot_write_to_it():
     weight, x = quantize(torch.randn(24, 64), "int4"), torch.randn(3, 64)

@@ -10,7 +10,14 @@ from torch import Tensor
 
 from xpufuse.errors import ArgumentError
 from xpufuse.llm.libraries import adapt_libraries
-from xpufuse.llm.weights_slices import HIDDEN_WRITES, SET_DATA, as_view_of, on_values, refuse_write
+from xpufuse.llm.weights_slices import (
+    HIDDEN_WRITES,
+    SET_DATA,
+    WeightSlice,
+    as_view_of,
+    on_values,
+    refuse_write,
+)
 from xpufuse.ops.quantized.linear import (
     Quantized,
     multiply,
@@ -79,6 +86,15 @@ def _view(weight: Any, transpose: bool = False) -> Any:
         return weight.changed(Tensor.detach, weight.dtype, transpose)
 
 
+def _slice(weight: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    """Chunked losses take an output layer a few rows at a time."""
+    if dim not in (0, -2) or weight.transposed or step < 1 or type(weight.codes) is not Tensor:
+        return NotImplemented
+    with as_view_of(weight):
+        rows = torch.arange(weight.out_features, device=weight.device)[start:end:step]
+        return WeightSlice(weight.look_up(rows)) if len(rows) else NotImplemented
+
+
 def _to_copy(weight: Any, dtype: Any = None, device: Any = None, **options: Any) -> Any:
     if dtype is not None and not dtype.is_floating_point:
         return NotImplemented
@@ -127,6 +143,7 @@ _HANDLERS: dict[object, Callable[..., Any]] = {
     aten.t.default: lambda weight: _view(weight, True),
     aten.transpose.int: lambda weight, first, second: _view(weight, (first - second) % 2 == 1),
     aten.permute.default: lambda weight, dims: _view(weight, dims[0] % 2 == 1),
+    aten.slice.Tensor: _slice,
     aten._to_copy.default: _to_copy,
     aten.clone.default: _clone,
     aten.copy_.default: _copy,
