@@ -60,9 +60,9 @@ def _emit(end: Node, function: Any, tensors: list[Node], options: dict[str, Any]
     query, heads = tensors[0], [*map(unrepeated, tensors[1:])]
     # With grouped heads, PyTorch's choice among its GPU kernels could be another.
     if all(heads) and _is_for_our_kernels(end):
-        args, grouped = (f"repeat + {_NAME}", function, query, *heads), {"enable_gqa": True}
+        pattern, grouped = f"repeat + {_NAME}", {**options, "enable_gqa": True}
         agree = same_sizes(*(example(each).shape[:2] for each in heads))
-        if agree and (call := substitute(end, *args, **options | grouped)):
+        if agree and (call := substitute(end, pattern, function, query, *heads, **grouped)):
             return call
     return substitute(end, _NAME, function, *tensors, **options)
 
@@ -87,7 +87,8 @@ def unrepeated(node: Any) -> Any:
 
 def _fuse_written_out(softmax: Node) -> None:
     """dropout(softmax(adjusted(query @ keyᵀ))) @ value"""
-    dtype, weights = example(softmax).dtype, softmax
+    dtype = example(softmax).dtype
+    weights: Any = softmax
     while is_cast(reader := only_reader(weights)) or dropout_arguments(reader):
         weights = reader
     if not is_call(reader, "matmul", "bmm", "einsum"):

@@ -66,8 +66,9 @@ def fold_batch_norm(product: Producer, norm: Producer) -> None:
     """Each call scales the weight afresh, so it is never stale, and gradients reach both layers."""
     node = norm.nodes[0]
     folded = insert(node, scaled_by_norm, *product.args[1:3], *norm.args[1:5], norm.args[7])
+    examples: Any = map_arg(folded.args, example)
     with torch.set_grad_enabled(needs_gradient(node)):
-        folded.meta["example_value"] = scaled_by_norm(*map_arg(folded.args, example))
+        folded.meta["example_value"] = scaled_by_norm(*examples)
     product.args[1:3] = parts = [insert(node, "__getitem__", folded, at) for at in range(2)]
     for part, value in zip(parts, example(folded), strict=True):
         part.meta["example_value"] = value

@@ -56,8 +56,8 @@ def _attend(
     if narrow := autocast_dtype(query):
         query, key, value = (autocast(each, narrow) for each in (query, key, value))
     with torch.autocast(query.device.type, enabled=False):
-        found = _why_not_kernel(query, key, value, scores, dropout_p)
-        found = found or _for_kernel(query, key, value, scores)
+        objection = _why_not_kernel(query, key, value, scores, dropout_p)
+        found = objection or _for_kernel(query, key, value, scores)
         if not isinstance(found, str):
             call = Call(found[0], key, value, found[1], dropout_p, False, scores.scale, enable_gqa)
             return attend_dense(call, is_written_out=True)
@@ -82,7 +82,7 @@ def _why_not_kernel(
     args = AttentionArgs(query, key, value, scores.mask, dropout=dropout, trains=trains)
     if objection := why_pytorchs(args, dropout > 0):
         return objection
-    choice = choose(DENSE, AttentionArgs(*map(_as_heads, args[:3]), *args[3:]))
+    choice = choose(DENSE, args._replace(x=_as_heads(query), key=_as_heads(key)))
     return None if choice.implementation else choice.declined[0][1]
 
 
