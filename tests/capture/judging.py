@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import xpufuse
+from xpufuse.capture.forward import region_of
 from xpufuse.testing.conformance.tolerance import FP32_FLOOR, WINOGRAD_FLOOR, require_accurate
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -35,6 +36,12 @@ class Net(nn.Module):
 def explained(model, *inputs, **keywords):
     with contextlib.redirect_stdout(io.StringIO()):
         return xpufuse.explain(model, *inputs, **keywords)
+
+
+def refusals(model):
+    """Why some of an optimized model's code is in no graph, a line for each reason."""
+    captures = region_of(model).optimized.captures.values()
+    return "\n".join(dict.fromkeys(line for each in captures for line in each.refusals))
 
 
 def kernels_of(calls):

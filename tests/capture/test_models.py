@@ -210,7 +210,7 @@ def test_a_failed_capture_warns_and_runs_unchanged(monkeypatch):
     monkeypatch.setattr(backend, "rewrite", lambda *_: 1 / 0)
     model = mlp()
     expected = model(X)
-    with pytest.warns(xpufuse.FallbackWarning, match="Sequential runs unchanged.*division by zero"):
+    with pytest.warns(xpufuse.FallbackWarning, match="model runs unchanged.*division by zero"):
         assert torch.equal(xpufuse.optimize(model)(X), expected)
 
 

@@ -213,7 +213,7 @@ def test_a_function_of_the_users_has_its_second_derivative():
 
 def harmless(m, x):
     try:
-        x = m.first(x) / np.sqrt(x.size(-1))
+        x = m.first(x.T.T) / np.sqrt(x.size(-1))
     except KeyError:
         x = None
     try:

@@ -1,13 +1,12 @@
 """A module's forward, run through Dynamo and our back end."""
 
-import itertools
 import sys
 import types
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -16,15 +15,27 @@ from torch import nn
 from xpufuse.capture import dynamo
 from xpufuse.capture.backend import xpufuse
 from xpufuse.capture.checkpoints import oldest_graph_first
-from xpufuse.capture.tracing import Abandoned, Watch, current
+from xpufuse.capture.private_code import PrivateCode
+from xpufuse.capture.tracing import ABANDONED, Abandoned, History, Watch, current, on_cache_miss
 from xpufuse.errors import FallbackWarning
 from xpufuse.graph.settings import Settings
 from xpufuse.runtime.torch_internals import is_recomputed
 
+__all__ = ["ABANDONED", "CONFIG", "Capture", "run_own_code"]
+
 CONFIG = {
     # Train and eval, with and without gradients, for one batch size, for any and for a single
-    # sample, with room to spare. Past it, a new kind of call runs unchanged.
+    # sample, with room to spare. Past it, a new kind of call runs in parts.
     dynamo.RECOMPILE_LIMIT: 32,
+    # The user's setting is for the user's graphs.
+    dynamo.TOTAL_LIMIT: sys.maxsize,
+    # changing_numbers.py says which floats are inputs.
+    "specialize_float": True,
+    # Or our graphs would hang on the rest of a function that is not a private copy.
+    "nested_graph_breaks": False,
+    # Or our sizes would replace those in the user's profile.
+    "automatic_dynamic_local_pgo": False,
+    "automatic_dynamic_remote_pgo": False,
     # Or a hook that is added after the first call would be ignored.
     "skip_nnmodule_hook_guards": False,
     # What Dynamo cannot trace runs unchanged.
@@ -36,10 +47,6 @@ CONFIG = {
     # Or every call would mark its first instructions for the profiler.
     "record_runtime_overhead": False,
 }
-
-ABANDONED = object()
-
-_numbers = itertools.count()
 
 
 def run_own_code(
@@ -62,6 +69,9 @@ class Capture:
         # Why some of their code is in no graph, in the order found.
         self.refusals: dict[str, None] = {}
         self._compiled: Any = None
+        code = PrivateCode()
+        weakref.finalize(self, code.drop_graphs).atexit = False
+        self._history = History(code, code.copy(run_own_code.__code__), self.refusals)
 
     def run(
         self,
@@ -72,34 +82,27 @@ class Capture:
         split: Callable[[], None],
         has_stand_in: bool,
     ) -> Any:
-        """As run_own_code, and calls `split` if the module had better run in parts. If nothing has
-        run by then, the result is ABANDONED."""
+        """As run_own_code. If the module had better run in parts, nothing runs and the result is
+        ABANDONED. Guards remember that for this kind of call, so the caller need not."""
         compiled = self._compiled or self._compile()
-        # A checkpoint must recompute a call as it was made, so one that has begun stays whole.
-        if is_checkpointed := is_recomputed():
+        # A checkpoint must recompute a call as it was made.
+        if is_recomputed():
             compiled = partial(oldest_graph_first, compiled)
-        split_late = None if is_checkpointed else split
         # Some versions of Dynamo look at a block's number as a cache's stand-in stores it.
         config = CONFIG | {dynamo.FREE_NUMBERS: True} if has_stand_in else CONFIG
-        watch = Watch(module, self._entry, self.refusals, split_late, config)
+        watch = Watch(module, previous, self._history, config)
         outer, current.watch = current.watch, watch
         try:
             result = compiled(module, previous, *args, **kwargs)
         except Abandoned:
             result = ABANDONED
-        except Exception:
-            if watch.failure:  # Dynamo has given up on this code, but the input was at fault.
-                self._compiled = None
-            raise
         finally:
             current.watch = outer
             if watch.cleanup:
                 watch.cleanup.close()
-        if watch.failure:
-            message = f"optimize: part of {type(module).__name__} runs unchanged: {watch.failure}"
+        if watch.failure:  # Its parts may fail alike, and Python shows each text once.
+            message = f"optimize: part of the model runs unchanged: {watch.failure}"
             warnings.warn(message, FallbackWarning, stacklevel=1)
-        if result is ABANDONED or (watch.wants_parts and not is_checkpointed):
-            split()
         return result
 
     def _compile(self) -> Any:
@@ -108,11 +111,8 @@ class Capture:
             for name in ("generic", "output_capturing"):
                 if decorators := sys.modules.get(f"transformers.utils.{name}"):
                     vars(decorators).setdefault("torch", torch)
-        # Dynamo keeps graphs and the sizes that it has seen by code and name, so each gets its own.
-        code = run_own_code.__code__.replace(co_name=f"forward_{next(_numbers)}")
-        function = types.FunctionType(code, run_own_code.__globals__)
-        # The graphs hang on the code, in cycles that the collector cannot see.
-        weakref.finalize(self, dynamo.drop_graphs, code).atexit = False
-        self._entry = code
-        self._compiled = torch.compile(function, backend=xpufuse, options=asdict(self.settings))
+        function = types.FunctionType(self._history.entry, run_own_code.__globals__)
+        backend = update_wrapper(partial(xpufuse, options=asdict(self.settings)), xpufuse)
+        vars(backend)["compiler_name"] = "xpufuse"
+        self._compiled = dynamo.compiled(function, backend, on_cache_miss)
         return self._compiled

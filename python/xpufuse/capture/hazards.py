@@ -3,7 +3,7 @@
 import inspect
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.utils.checkpoint import checkpoint_sequential
 
+from xpufuse.capture import dynamo
 from xpufuse.capture.handlers import Handler, handlers_in
 from xpufuse.runtime.torch_internals import qualified_name, tree_leaves
 
@@ -109,12 +110,22 @@ def why_not_checkpoint(args: list[Any], options: dict[str, Any]) -> str | None:
     return None
 
 
+def why_not_stores(stores: Iterable[tuple[Any, Any]]) -> str | None:
+    """Takes the first and last values of each attribute that a checkpoint's function has set."""
+    for before, after in (map(dynamo.value_behind, each) for each in stores):
+        is_alike = type(before) is type(after) and type(before) in (int, float, str)
+        if not (before is after or (is_alike and before == after)):
+            return "a checkpoint's function changes an object outside it"
+    return None
+
+
 def why_not_operator(frame: Any, target: Any, args: Any, has_side_effects: bool) -> str | None:
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
     examples = [
         each.node.meta.get("example_value") for each in tree_leaves(args) if isinstance(each, Proxy)
     ]
     is_numpy = "numpy_" in name or type(target).__name__.startswith("numpy_")
+    is_numpy = is_numpy and "numpy_T" not in name  # That is a tensor's own .T.
     if is_numpy and not is_traceable(frame) and not all(map(_is_number, examples)):
         return _NUMPY
     handlers = {
