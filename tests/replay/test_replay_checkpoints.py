@@ -153,6 +153,7 @@ def test_a_gradient_that_is_taken_inside_the_checkpoint():
     assert_replayed(compare(STACK, partial(steps, call=partial(checkpoint, with_slope))))
 
 
+@pytest.mark.filterwarnings("ignore::xpufuse.FallbackWarning")
 def test_a_selective_checkpoint_sees_each_operator():
     products = [torch.ops.aten.mm.default]
 
@@ -203,6 +204,30 @@ def test_a_write_after_the_last_saved_tensor_is_not_repeated():
     subject = Subject(Counting)
     assert not compare(subject, script)
     assert "ends with a write" in explained(subject.optimized(), batch(requires_grad=True))
+
+
+def test_a_part_that_saves_nothing_recomputes_nothing():
+    def forward(net, x):
+        net.unused(x)
+        return x + net.unused.a[0] + net.unused.b[0]
+
+    def call(model, x):
+        out = checkpoint(model, hidden := x.clone())
+        hidden.zero_()  # A recomputation would refuse this.
+        return out
+
+    assert not compare(subject_of(forward, "unused"), partial(steps, call=call))
+
+
+def test_a_part_whose_result_takes_no_gradient():
+    def script(teacher, student):
+        def call(_, x):
+            return checkpoint(lambda y: student(y + teacher(y)), x)
+
+        return steps(student, call)
+
+    teacher = subject_of(lambda net, x: net.stack(x).detach(), "stack")
+    assert_all_replayed(compare(teacher, script, STACK))
 
 
 def test_a_recomputation_that_makes_other_calls_is_an_error():

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from comparing import DEVICE, STEPS, Subject, assert_replayed, compare, events
 from emulated_memory import POISON
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from training import Stack, batch, gradients, loss_of, step, subject_of, train
 
 
@@ -18,6 +19,12 @@ def group(tmp_path_factory):
     dist.destroy_process_group()
 
 
+class CheckpointedStack(Stack):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+CHECKPOINTED = Subject(lambda: nn.Sequential(CheckpointedStack(), CheckpointedStack()))
 CHAIN = Subject(lambda: nn.Sequential(Stack(), Stack(), Stack()))
 SHARDED = CHAIN.fresh()
 ONE_STACK_IN_MB = 3 * 16 * 16 * 4 / 2**20
@@ -66,8 +73,10 @@ def test_ddp_with_no_sync_and_an_unused_head():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 is public from torch 2.6 on")
-@pytest.mark.parametrize("reshard_after_forward", [True, False])
-def test_fsdp2(monkeypatch, reshard_after_forward):
+@pytest.mark.parametrize(
+    ("reshard_after_forward", "is_checkpointed"), [(True, False), (False, False), (True, True)]
+)
+def test_fsdp2(monkeypatch, reshard_after_forward, is_checkpointed):
     from torch.distributed.fsdp import fully_shard
 
     if DEVICE == "cpu":  # A GPU's allocator hands the same block out again, and the host's may not.
@@ -81,5 +90,8 @@ def test_fsdp2(monkeypatch, reshard_after_forward):
         for out, grads in train(model, steps=12):
             yield out, [each.to_local() for each in grads.values()]
 
-    counts = compare(SHARDED, script)
-    assert counts["forward"] == counts["backward"] > 1
+    counts = compare(CHECKPOINTED if is_checkpointed else SHARDED, script)
+    if is_checkpointed:
+        assert counts["backward"] > counts["forward"] > 1 or torch.__version__ < "2.8"
+    else:
+        assert counts["forward"] == counts["backward"] > 1

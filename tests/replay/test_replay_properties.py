@@ -1,10 +1,12 @@
 """Whatever a script does with two models, and in whatever order, replay changes no value."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 from comparing import DEVICE, compare
+from torch.utils.checkpoint import checkpoint
 from training import DROPOUT, MLP, batch, gradients, infer, loss_of, warm_up
 
 import xpufuse
@@ -18,10 +20,17 @@ def no_lasting_refusals(monkeypatch):
     monkeypatch.setattr("xpufuse.capture.replay.segment.MOST_REFUSED", 0)
 
 
+def chain(functions, x):
+    for function in functions:
+        x = function(x)
+    return x
+
+
 class Script:
     """Each action returns what it was handed, which must stay as it is."""
 
-    def __init__(self, models, seed):
+    def __init__(self, models, seed, has_checkpoints):
+        self.has_checkpoints = has_checkpoints
         self.models, self.random, self.waiting = models, random.Random(seed), []
 
     def _model(self):
@@ -31,11 +40,15 @@ class Script:
         at = self.random.randrange(len(self.waiting))
         return self.waiting[at] if keep else self.waiting.pop(at)
 
+    def _maybe_checkpointed(self, function):
+        if self.has_checkpoints and self.random.random() < 0.5:
+            return partial(checkpoint, function, use_reentrant=False)
+        return function
+
     def forward(self):
         models = self.random.choices(self.models, k=self.random.choice((1, 1, 2)))
-        x = out = batch(requires_grad=True)
-        for model in models:
-            out = model(out)
+        x = batch(requires_grad=True)
+        out = self._maybe_checkpointed(partial(chain, [*map(self._maybe_checkpointed, models)]))(x)
         self.waiting.append((loss_of(out), x))
         return out.detach()
 
@@ -91,11 +104,15 @@ class Script:
         return self.random.choice(actions)()
 
 
-def check(seed):
+def check(seed, has_checkpoints=False):
     def script(*models):
         for model in models:
             yield from warm_up(model, lambda: batch(requires_grad=True))
-        actions = Script(models, seed)
+            for _ in range(3 * has_checkpoints):
+                loss_of(
+                    checkpoint(model, batch(requires_grad=True), use_reentrant=False)
+                ).backward()
+        actions = Script(models, seed, has_checkpoints)
         yield [actions.act() for _ in range(80)]
         yield [gradients(model) for model in models]
 
@@ -107,13 +124,19 @@ def test_random_scripts(seed):
     assert check(seed)["backward"] > 4 + 3
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="nothing is replayed under a checkpoint")
+def test_a_random_script_with_checkpoints():
+    assert check(0, has_checkpoints=True)["backward"] > 4 + 4 + 3
+
+
 def test_a_random_script_whose_backward_passes_recycle(recycling):
     assert check(2)["backward"] > 4 + 3
 
 
 @pytest.mark.stress
 @pytest.mark.parametrize("recycles", [False, True])
-def test_many_random_scripts(request, recycles):
+@pytest.mark.parametrize("has_checkpoints", [False, True])
+def test_many_random_scripts(request, recycles, has_checkpoints):
     if recycles:
         request.getfixturevalue("recycling")
-    assert sum(check(seed)["backward"] for seed in range(2, 60)) > 58 * 7
+    assert sum(check(seed, has_checkpoints)["backward"] for seed in range(2, 60)) > 58 * 7

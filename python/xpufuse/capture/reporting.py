@@ -122,7 +122,7 @@ def _add_graphs(report: Report, found: list[Member]) -> None:
             else:
                 report.unfused[pattern, reason] += count
         report.notes += notes_on(graph)
-        report.replays += sum(getattr(each, "replays", 0) for each in segments_of(graph))
+        report.replays += sum(each.replays for each in segments_of(graph))
     if report.replays:
         report.notes.append(f"Device graphs have been replayed {report.replays} times.")
 

@@ -3,7 +3,6 @@
 PyTorch has no interface for that. But its pack hooks close over the checkpoint's own state.
 """
 
-import inspect
 from collections.abc import Callable, Iterator
 from functools import cache
 from types import CodeType, SimpleNamespace
@@ -42,8 +41,8 @@ def checkpoint_pass() -> FirstPass | Recomputation | None:
 
 
 def _innermost_pack() -> Any:
-    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return inspect.unwrap(hooks[0])
+    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return getattr(pack, "__wrapped__", pack)  # One is hidden from Dynamo.
 
 
 @cache

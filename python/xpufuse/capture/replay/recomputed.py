@@ -26,8 +26,8 @@ class Checkpointed(torch.autograd.Function):
     ) -> tuple[Any, ...]:
         roles, results = run()
         link = new_link()
-        # Autograd unpacks a new tensor, on the same storage.
-        vars(link.untyped_storage())["call"] = call
+        if call:  # Autograd unpacks a new tensor, on the same storage.
+            vars(link.untyped_storage())["call"] = call
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(link)
         ctx.outputs, ctx.higher = roles.outputs, {}

@@ -104,15 +104,17 @@ class Recording:
 
         owners = self.saver.disown()
         self.overwritten = [at for at, each in stand_ins.items() if version(each) > 1]
-        if not self.roles.outputs:
+        # A first pass may have saved for results that nobody reads, which a checkpoint counts.
+        if not self.roles.outputs and purpose is not Purpose.FIRST_PASS:
             return
-        if isinstance(self.saver, Discarder):
-            self.saver.check_early_stop()
         if purpose is Purpose.INFERENCE:
             raise CannotRecord("it makes a tensor that wants a gradient")
-        if keeps and not (owners or self.saver.kept):
-            # Then PyTorch allows any number of backward passes.
+        if not (self.roles.outputs and (owners or self.saver.kept)):
+            # Then PyTorch allows any number of backward passes, and recomputes nothing.
             raise CannotRecord("it saves nothing for its backward pass")
+        if isinstance(self.saver, Discarder) and self.saver.has_written_since_saving():
+            # PyTorch's recomputation stops at its last saved tensor, and ours at a segment's end.
+            raise CannotRecord("it ends with a write that a checkpoint may not repeat")
         if keeps:
             arena.reserved[self.number] = owners
 

@@ -15,6 +15,8 @@ from xpufuse.runtime.torch_internals import running_node, storage_identity, vers
 # A pinned input's position, and how PyTorch would keep it.
 Kept = tuple[int, Callable[[Tensor], Tensor]]
 
+_NOTHING = torch.empty(0, device="cpu")
+
 
 @dataclass(eq=False)
 class _Saved:
@@ -98,15 +100,12 @@ class Discarder(Saver):
 
     _versions_at_last_save: list[int] | None = None
 
-    def pack(self, tensor: Tensor) -> Any:
+    def pack(self, tensor: Tensor) -> _Saved:
         self._versions_at_last_save = self._versions()
+        return super().pack(_NOTHING)
 
-    def check_early_stop(self) -> None:
-        """PyTorch's recomputation ends at its last saved tensor, and ours at a segment's end."""
-        if self._versions_at_last_save is None:
-            raise CannotRecord("it saves nothing for its backward pass")
-        if self._versions_at_last_save != self._versions():
-            raise CannotRecord("it ends with a write that a checkpoint may not repeat")
+    def has_written_since_saving(self) -> bool:
+        return self._versions_at_last_save != self._versions()
 
     def _versions(self) -> list[int]:
         return [version(each) for _, each in self._pinned.values()]

@@ -59,7 +59,7 @@ class Segment:
         self._sites: dict[Hashable, Site] = {}
         # By signature, the call until which it is refused. What stops one block stops them all.
         self._refused: dict[Hashable, float] = {}
-        self._unreplayed_calls = 0
+        self._unreplayed_calls = self.replays = 0
         # Why calls have not been replayed, in the order found.
         self.refusals: dict[str, None] = {}
 
@@ -79,6 +79,7 @@ class Segment:
             return self._run_unreplayed(args)
         with device_graphs.lock:
             if recording := self._recording_for(place, args):
+                self.replays += 1
                 return replay(place, recording, args)
         results = self._run_unreplayed(args)
         site, key = place
@@ -111,14 +112,14 @@ class Segment:
         return self._sites.setdefault(addresses, Site())
 
     def _recording_for(
-        self, place: Place, args: Sequence[Any], has_had_backward: bool = False
+        self, place: Place, args: Sequence[Any], is_recomputation: bool = False
     ) -> Recording | None:
         site, key = place
         for recording in site.recordings.get(key, ()):
             if recording.forward.may_run(recording.arena):
                 recording.latest_call = site.calls
                 return recording
-        return self._record_if_due(site, key, args, has_had_backward)
+        return self._record_if_due(site, key, args, is_recomputation)
 
     def _replay(self, place: Place, recording: Recording, args: Sequence[Any]) -> Sequence[Any]:
         if recording.roles.outputs:
@@ -138,11 +139,8 @@ class Segment:
                 replay = partial(self._replay_first_pass, calls)
                 return self._run(args, self._place_of(args, is_first_pass=True), replay)
             case Recomputation(calls):
-                place = self._place_of(args)
                 if outline := next(calls, None):
-                    return self._recompute(outline, place, args)
-                if place:
-                    self._repeats(*place, args)
+                    return self._recompute(outline, args)
             case _:
                 self.refusals["hooks on saved tensors are active"] = None
         return self._run_unreplayed(args)
@@ -150,20 +148,18 @@ class Segment:
     def _replay_first_pass(
         self, calls: list[Outline | None], place: Place, recording: Recording, args: Sequence[Any]
     ) -> Sequence[Any]:
-        if not recording.roles.outputs:
-            return self._replay(place, recording, args)
         calls[-1] = recording.roles.outline
         return _replay_checkpointed(None, recording, args)
 
-    def _recompute(
-        self, outline: Outline, place: Place | None, args: Sequence[Any]
-    ) -> Sequence[Any]:
+    def _recompute(self, outline: Outline, args: Sequence[Any]) -> Sequence[Any]:
+        place = self._place_of(args)
         with device_graphs.lock:
-            if place and (recording := self._recording_for(place, args, has_had_backward=True)):
+            if place and (recording := self._recording_for(place, args, is_recomputation=True)):
                 if recording.roles.outline != outline:
                     raise mismatch()
                 replay = RecordedCall(recording, self._stream, partial(self._attempt, *place))
                 replay.kept = recording.saver.kept_of(args)
+                self.replays += 1
                 return _replay_checkpointed(replay, recording, args)
         call, made = run_apart(self._run_unreplayed, args)
         if made[0].outline != outline:
@@ -181,19 +177,20 @@ class Segment:
                 raise
         return self._forward(*args)
 
-    def _repeats(self, site: Site, key: Hashable, args: Sequence[Any]) -> bool:
-        self._unreplayed_calls += 1
-        return site.repeats(key, (args[at] for at in self._pinned))
-
     def _record_if_due(
-        self, site: Site, key: Any, args: Sequence[Any], has_had_backward: bool
+        self, site: Site, key: Any, args: Sequence[Any], is_recomputation: bool
     ) -> Recording | None:
-        if not self._repeats(site, key, args) or self._is_refused(key):
+        self._unreplayed_calls += 1
+        stream, is_first_pass, *rest = key
+        # Not always, since FSDP may gather the weights to other addresses for the recomputation.
+        follows_first_pass = is_recomputation and (stream, True, *rest) in site.recordings
+        is_due = follows_first_pass or site.repeats(key, (args[at] for at in self._pinned))
+        if not is_due or self._is_refused(key):
             return None
-        stream, is_first_pass, *_ = key
         purpose = Purpose.TRAINING if (trains := _trains(args)) else Purpose.INFERENCE
         purpose = Purpose.FIRST_PASS if is_first_pass else purpose
-        if reason := site.why_not_record(key, trains and not has_had_backward):
+        # A recomputation comes here only if its first pass was replayed, which awaited backward.
+        if reason := site.why_not_record(key, awaits_backward=trains and not is_recomputation):
             self.refusals[reason] = None
             return None
         arena = Arena.of(self.device, stream)
