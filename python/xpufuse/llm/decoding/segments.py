@@ -11,9 +11,9 @@ from torch.fx import Graph, GraphModule, Node
 
 from xpufuse import functional
 from xpufuse.graph.nodes import example
-from xpufuse.graph.passes.attention import written_out_attention
 from xpufuse.llm.decoding.calls import is_mask
 from xpufuse.llm.decoding.tracing import varies
+from xpufuse.ops.attention.written_out import written_out_attention
 from xpufuse.runtime.plans import prepared
 
 ATTENTIONS = functional.scaled_dot_product_attention, written_out_attention
