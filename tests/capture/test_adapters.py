@@ -148,3 +148,21 @@ def test_another_compiler_runs_the_kernel():
         ours = results(torch.compile(layer, backend="aot_eager", fullgraph=True), [x])
     assert kernels_of(calls) == {"quantized_linear", "quantized_linear_backward"}
     torch.testing.assert_close([*ours.values()], [*results(plain, [x]).values()])
+
+
+def test_switching_between_adapters_captures_each_once(graphs):
+    base = nn.Sequential(nn.Linear(64, 64), nn.ReLU()).to(DEVICE)
+    quantize_layers(base, "nf4", "0")
+    config = peft.LoraConfig(r=4, target_modules=["0"], init_lora_weights=False)
+    stock, x = peft.get_peft_model(base, config), torch.randn(30, 64, device=DEVICE)
+    stock.add_adapter("other", config)
+    model, counts = xpufuse.optimize(copy.deepcopy(stock)), []
+    for _ in range(3):
+        for name in ("default", "other"):
+            for each in (model, stock):
+                each.set_adapter(name)
+            torch.testing.assert_close(model(x), stock(x))
+        with torch.no_grad(), model.disable_adapter(), stock.disable_adapter():
+            torch.testing.assert_close(model(x), stock(x))
+        counts.append(len(graphs))
+    assert counts[0] == counts[-1] >= 3
