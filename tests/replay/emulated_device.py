@@ -56,6 +56,12 @@ class Device:
     def synchronize(self, device=None):
         assert not self.is_current_stream_capturing()
 
+    def get_rng_state(self, device):
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state, device):
+        torch.set_rng_state(state)
+
     def empty_cache(self):
         self._pools = [each for each in self._pools if each.reserved or not each.is_released]
 

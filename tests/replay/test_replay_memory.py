@@ -6,6 +6,7 @@ import pytest
 import torch
 from comparing import DEVICE, Subject, accelerator, compare, counting, explained
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from training import (
     DROPOUT,
     MLP,
@@ -22,6 +23,7 @@ from training import (
 )
 
 import xpufuse
+from xpufuse.capture.replay.segment import Segment
 from xpufuse.runtime.backends import device_graphs
 
 DEEP = Subject(lambda: Stack(6))
@@ -190,6 +192,47 @@ def test_out_of_memory_while_recording(before, monkeypatch, failing):
     assert len(seen) == 1 + failing
     assert counts["backward"] > 2 * 2, "only the bystander was recorded again"
     assert "it ran out of memory" in explained(subject.optimized(), batch())
+
+
+@pytest.fixture
+def shortages(monkeypatch):
+    """A list. While there are recordings, each item makes a call run out at its end."""
+    pending, build = [], Segment.__init__
+
+    def starved(segment, *args):
+        def forward(*inputs):
+            results = segment.module.forward(*inputs)
+            if pending and device_graphs.holders:
+                pending.pop()
+                raise torch.OutOfMemoryError
+            return results
+
+        build(segment, *args)
+        segment._forward = forward
+
+    monkeypatch.setattr(Segment, "__init__", starved)
+    return pending
+
+
+def test_a_call_that_is_tried_again_draws_the_same_numbers(shortages):
+    def script(model):
+        shortages.clear()
+        yield from warm_up(model)
+        shortages.append(True)
+        yield from train(model, lambda: batch(ROWS + 1, WIDTH), steps=1)
+        yield torch.rand(2, device=DEVICE)
+
+    compare(DROPOUT.fresh(), script)
+    assert not shortages
+
+
+def test_under_a_checkpoint_the_error_stands_and_the_memory_is_freed(before, shortages):
+    model = DROPOUT.fresh().optimized()
+    list(warm_up(model))
+    shortages.append(True)
+    with pytest.raises(torch.OutOfMemoryError):
+        checkpoint(model, batch(), use_reentrant=False)
+    assert pooled_bytes() <= before
 
 
 def test_a_device_that_is_nearly_full_is_not_given_more_recordings(monkeypatch):

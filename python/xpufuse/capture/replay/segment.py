@@ -16,6 +16,7 @@ from xpufuse.capture.replay.hooks import FirstPass, Recomputation, checkpoint_pa
 from xpufuse.capture.replay.recomputed import Checkpointed, Made, mismatch, run_apart
 from xpufuse.capture.replay.recording import Outline, Purpose, Recording, Roles
 from xpufuse.capture.replay.site import Site
+from xpufuse.graph.effects import may_draw
 from xpufuse.runtime.backends import device_graphs
 from xpufuse.runtime.backends.device_graphs import CannotRecord
 from xpufuse.runtime.torch_internals import is_in_backward, is_recomputed
@@ -52,6 +53,7 @@ class Segment:
 
         self.module, self.device, self._overwrites = module, device, overwrites
         self._forward: Callable[..., Sequence[Any]] = module.forward
+        self._draws = any(may_draw(x) for x in module.graph.nodes if x.op.startswith("call"))
         self._pinned = positions("pinned", "resizable")
         self._shaped = positions("copied", "resizable")
         self._numbers = positions("number")
@@ -167,14 +169,21 @@ class Segment:
         return _apply_checkpointed(call, lambda: made, *_inputs(made[0], args))
 
     def _run_unreplayed(self, args: Sequence[Any]) -> Sequence[Any]:
+        """If recordings hold the memory that it lacks, it frees them and tries again."""
+        if not device_graphs.holders or device_graphs.is_capturing():
+            return self._forward(*args)
+        rewind = device_graphs.random_rewinder(self.device) if self._draws else None
         try:
             return self._forward(*args)
         except torch.OutOfMemoryError:
             if not any(isinstance(each, Arena) for each in device_graphs.holders):
                 raise
             device_graphs.forget_all()
-            if self._overwrites:
+            # A checkpoint's hooks have counted what the first try saved.
+            if self._overwrites or (is_recomputed() and _trains(args)):
                 raise
+        if rewind:
+            rewind()
         return self._forward(*args)
 
     def _record_if_due(

@@ -88,6 +88,12 @@ def stream_reader(device: torch.device) -> Callable[[], int]:
     return partial(read, device.index)
 
 
+def random_rewinder(device: torch.device) -> Callable[[], None]:
+    """A function that puts the device's generator back to where it is now."""
+    module = torch.get_device_module(device.type)
+    return partial(module.set_rng_state, module.get_rng_state(device), device)
+
+
 def has_room(device: torch.device, reserved: int) -> bool:
     """Whether the largest step so far would still fit, unrecorded, beside that many bytes."""
     module = torch.get_device_module(device.type)
