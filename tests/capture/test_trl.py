@@ -10,6 +10,7 @@ from judging import DEVICE, kernels_of
 import xpufuse
 from xpufuse.capture.forward import settings_of
 from xpufuse.errors import FallbackWarning
+from xpufuse.runtime.autocast import autocast_dtype
 from xpufuse.testing.conformance.tolerance import require_accurate
 
 utils = pytest.importorskip("trl.trainer.utils")
@@ -114,16 +115,23 @@ def test_every_field_and_gradient(name, options, is_optimized_first, batch):
         require_accurate(field, ours[field], stock[field], expected)
 
 
-def test_only_the_labelled_tokens_are_scored(batch, uncaptured, monkeypatch):
+@pytest.fixture
+def operator_calls(monkeypatch):
+    """The target of each call of linear_log_probs, and the dtype that autocast gives it."""
     seen, operator = [], xpufuse.functional.linear_log_probs
 
     def watched(x, weight, target, *args, **kwargs):
-        seen.extend(target[target != -100].tolist())
+        seen.append((target, autocast_dtype(x)))
         return operator(x, weight, target, *args, **kwargs)
 
     monkeypatch.setattr(xpufuse.functional, "linear_log_probs", watched)
+    return seen
+
+
+def test_only_the_labelled_tokens_are_scored(batch, uncaptured, operator_calls):
     out = scored(xpufuse.optimize(tiny()))(**batch)
-    assert seen == batch["labels"][batch["labels"] != -100].tolist()
+    ((target, _),), labels = operator_calls, batch["labels"]
+    assert torch.equal(target[target != -100], labels[labels != -100])
     assert out.entropy is None
 
 
@@ -152,16 +160,11 @@ def test_options_that_we_lack_are_left_to_trl(option, batch, uncaptured):
 
 
 @pytest.mark.parametrize("stays_fp32", [False, True])
-def test_the_output_layer_follows_the_dtype(stays_fp32, batch, uncaptured):
+def test_the_output_layer_follows_the_dtype(stays_fp32, batch, uncaptured, operator_calls):
     model = xpufuse.optimize(tiny(), dtype=torch.bfloat16)
-    ours = scored(model, cast_lm_head_to_fp32=stays_fp32)(**batch).log_probs
-    with torch.autocast(DEVICE, torch.bfloat16):
-        stock = [
-            scored(tiny(), cast_lm_head_to_fp32=each)(**batch).log_probs
-            for each in (stays_fp32, not stays_fp32)
-        ]
-    assert ours.dtype == torch.float32
-    assert torch.equal(ours, stock[0]) or (ours - stock[0]).norm() < (ours - stock[1]).norm()
+    out = scored(model, cast_lm_head_to_fp32=stays_fp32)(**batch)
+    assert out.log_probs.dtype == torch.float32
+    assert [dtype for _, dtype in operator_calls] == [None if stays_fp32 else torch.bfloat16]
 
 
 class WithAnotherArgument(ChunkedLogProbFunction):
@@ -248,6 +251,7 @@ def trainer_of(tmp_path, tokenizer):
 def logs_of(trainer):
     trainer.train()
     steps = [each for each in trainer.state.log_history if "loss" in each]
+    steps[0].pop("rewards/accuracies", None)  # It compares two rewards that are 0 to rounding.
     return [{name: value for name, value in each.items() if "time" not in name} for each in steps]
 
 
