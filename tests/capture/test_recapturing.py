@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import xpufuse
-from xpufuse.capture import backend, capture, dynamo, tracing
+from xpufuse.capture import backend, cache_misses, capture, dynamo
 from xpufuse.capture.running import graphs_run_by
 
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
@@ -28,13 +28,13 @@ leaves_no_marks = pytest.mark.skipif(
 @pytest.fixture
 def traces(monkeypatch):
     """The name of each function that Dynamo is asked to trace."""
-    seen, converted = [], tracing._converted
+    seen, converted = [], cache_misses._converted
 
     def counted(watch, convert):
         seen.append(watch.trace.code.co_name)
         return converted(watch, convert)
 
-    monkeypatch.setattr(tracing, "_converted", counted)
+    monkeypatch.setattr(cache_misses, "_converted", counted)
     return seen
 
 

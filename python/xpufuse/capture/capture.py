@@ -14,9 +14,10 @@ from torch import nn
 
 from xpufuse.capture import dynamo
 from xpufuse.capture.backend import xpufuse
+from xpufuse.capture.cache_misses import on_cache_miss
 from xpufuse.capture.checkpoints import oldest_graph_first
 from xpufuse.capture.private_code import PrivateCode
-from xpufuse.capture.tracing import ABANDONED, Abandoned, History, Watch, current, on_cache_miss
+from xpufuse.capture.traces import ABANDONED, Abandoned, History, Watch, current
 from xpufuse.errors import FallbackWarning
 from xpufuse.graph.settings import Settings
 from xpufuse.runtime.torch_internals import is_recomputed
@@ -27,8 +28,9 @@ CONFIG = {
     # Train and eval, with and without gradients, for one batch size, for any and for a single
     # sample, with room to spare. Past it, a new kind of call runs in parts.
     dynamo.RECOMPILE_LIMIT: 32,
-    # The user's setting is for the user's graphs.
+    # The user's settings are for the user's graphs.
     dynamo.TOTAL_LIMIT: sys.maxsize,
+    "error_on_recompile": False,
     # changing_numbers.py says which floats are inputs.
     "specialize_float": True,
     # Or our graphs would hang on the rest of a function that is not a private copy.

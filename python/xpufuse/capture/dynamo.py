@@ -4,13 +4,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo import config, convert_frame, eval_frame, exc, types, utils
+from torch._dynamo import config, convert_frame, eval_frame, exc, trace_rules, types, utils
 from torch._dynamo.bytecode_transformation import create_call_function, create_instruction
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.resume_execution import ContinueExecutionCache
@@ -127,6 +127,7 @@ def drop_graphs(code: CodeType) -> None:
         if entry.code in utils.CleanupManager.instance:
             utils.CleanupManager.instance._remove_id(id(entry.code))
     torch._C._dynamo.eval_frame.reset_code(code)
+    ContinueExecutionCache.cache._remove_id(id(code))
 
 
 def resumed_code(code: CodeType) -> CodeType | None:
@@ -157,6 +158,14 @@ def _untraced_for_now() -> Any:
 
 
 UNTRACED_FOR_NOW = _untraced_for_now()
+
+
+@lru_cache(1024)
+def verdict_on_shared(code: CodeType) -> Any:
+    """The callback's result for code that is not ours. That of torch itself gets the mark that
+    any compiler would give it, which spares its later calls the callback."""
+    is_never_traced = code.co_name != "forward" and trace_rules.check(code)
+    return types.ConvertFrameReturn() if is_never_traced else UNTRACED_FOR_NOW
 
 
 @contextmanager

@@ -5,132 +5,23 @@ pass every call on.
 """
 
 import functools
-import logging
+import itertools
 import re
-import threading
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from pathlib import Path
-from types import CodeType
-from typing import Any, NoReturn, cast
+from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import nn
 
 from xpufuse.capture import dynamo, hazards, reasons
-from xpufuse.capture.changing_numbers import Numbers, with_any_floats
+from xpufuse.capture.changing_numbers import with_any_floats
 from xpufuse.capture.dynamo import ObservedException, Unsupported
-from xpufuse.capture.handlers import is_in_python_block
-from xpufuse.capture.private_code import PrivateCode
-from xpufuse.runtime.collector import paused_collector
+from xpufuse.capture.traces import ABANDONED, Abandoned, Watch, current
 
-# What a capture returns if it has run nothing, and the call is better made in parts.
-ABANDONED = object()
+__all__ = ["current"]
 
 # The guards on a module's mode and hooks, by their names.
 _MODE_OR_HOOKS = re.compile(r"L\[.*(training|_hooks)('\])?")
-
-
-class Abandoned(BaseException):
-    """Leads to ABANDONED. Dynamo catches any Exception."""
-
-
-@dataclass
-class History:
-    """What the traces of one capture have left."""
-
-    code: PrivateCode
-    # The function in which each call starts.
-    entry: CodeType
-    refusals: dict[str, None]
-    sizes: dict[Any, Any] = field(default_factory=dict)
-    numbers: Numbers = field(default_factory=Numbers)
-    # The functions that get no more graphs in a mode, where no guard can tell the calls apart.
-    closed: set[Hashable] = field(default_factory=set)
-
-
-@dataclass
-class Trace:
-    """Of one frame. Dynamo starts it again for each graph break that it finds."""
-
-    code: CodeType
-    is_entry: bool
-    # Whether it made no graph, and whether that goes for later calls in this mode too.
-    has_given_up: bool = False
-    is_last: bool = False
-    # The guards of earlier attempts that a graph break may depend on, and the latest such break.
-    guards: list[Any] = field(default_factory=list)
-    unsupported: BaseException | None = None
-
-    # These are of the attempt under way. Whether it has changed an object that was there before:
-    has_side_effects: bool = False
-    # The numbers that are inputs, by name, each with its variable.
-    inputs: dict[str, tuple[float, Any]] = field(default_factory=dict)
-    # For each open checkpoint, the attributes that its function has set, before and now.
-    stores: list[dict[Hashable, tuple[Any, Any]]] = field(default_factory=list)
-
-
-@dataclass
-class Watch:
-    """Lasts for one captured call, in which Dynamo may trace any number of frames."""
-
-    module: nn.Module
-    previous: Callable[..., Any] | None
-    history: History
-    config: dict[str, Any]
-
-    # The rest have no annotations, so a call that traces nothing does not pay to set them.
-    trace = cast(Trace, None)
-    # The first error, of Dynamo's or of ours, that cost a graph.
-    failure = ""
-    cleanup = cast(ExitStack | None, None)
-
-    def note(self, reason: str, stack: Any = None) -> None:
-        """Without a line of the model's in the stack, it gives that of the traced function."""
-        if reason not in self.history.refusals:
-            forward = getattr(self.previous or type(self.module).forward, "__code__", None)
-            function = forward if self.trace.is_entry else self.trace.code
-            self.history.refusals[reasons.placed(reason, stack, function)] = None
-
-    def note_error(self, error: BaseException) -> None:
-        cause = reasons.first_cause(error, Unsupported)
-        if (message := getattr(cause, "msg", str(cause))) not in self.history.refusals:
-            self.note(reasons.in_one_line(message), getattr(cause, "real_stack", None))
-
-    def fail(self, error: BaseException) -> None:
-        cause = getattr(error, "inner_exception", error)
-        failure = f"{type(cause).__name__}: {reasons.in_one_line(str(cause))}"
-        self.failure = self.failure or failure
-        self.note(f"capturing failed with {failure}", getattr(error, "real_stack", None))
-
-    def refuse(self, frame: Any, reason: str, can_resume: bool = True) -> NoReturn:
-        """Ends the graph here, or abandons it if Dynamo could not go on with another."""
-        user = hazards.users_frame(frame)
-        reason = f"{reason} ({Path(user.f_code.co_filename).name}:{user.lineno})"
-        self.history.refusals[reason] = None
-        if self.trace.is_entry and not (can_resume and _can_resume(frame)):
-            raise Abandoned
-        raise Unsupported(reason)
-
-
-class _Current(threading.local):
-    watch: Watch | None = None
-
-
-current = _Current()
-
-
-def _can_resume(frame: Any) -> bool:
-    """Dynamo resumes after a call or a subscript, unless it is in a loop, a try or a `with`."""
-    user = hazards.users_frame(frame).current_instruction.opname
-    return (
-        (user.startswith("CALL") or user.endswith("SUBSCR"))
-        and frame.output.current_tracer.parent is None
-        and not any(
-            each.maybe_has_backedge() or is_in_python_block(each) for each in hazards.frames(frame)
-        )
-    )
+_MOVES = "POP_TOP", "LOAD_CONST", "LOAD_FAST", "STORE_FAST"
 
 
 def _wrap(place: tuple[Any, str], around: Callable[..., Any]) -> None:
@@ -159,53 +50,6 @@ def _guard(place: tuple[Any, str], why_not: Callable[..., str | None], argument:
     _wrap(place, around)
 
 
-def on_cache_miss(code: CodeType, convert: Callable[[], Any]) -> Any:
-    """Dynamo has no code for this call of a function. The result tells it what to run."""
-    watch = cast(Watch, current.watch)
-    history, untraced = watch.history, dynamo.UNTRACED_FOR_NOW
-    if untraced and not history.code.claim(code):
-        return untraced
-    outer, watch.trace = watch.trace, Trace(code, code is history.entry)
-    try:
-        mode = id(code), watch.module.training, torch.is_grad_enabled()
-        if mode not in history.closed and _has_room(watch):
-            verdict = _converted(watch, convert)
-            if watch.trace.is_last:
-                history.closed.add(mode)
-            if dynamo.guarded_code(verdict) or not watch.trace.is_last:
-                return verdict
-        if watch.trace.is_entry:
-            raise Abandoned
-        return untraced
-    finally:
-        watch.trace = outer
-
-
-def _has_room(watch: Watch) -> bool:
-    limit = watch.config[dynamo.RECOMPILE_LIMIT]
-    if dynamo.graphs_on(watch.trace.code) < limit:
-        return True
-    watch.note(f"{type(watch.module).__name__} has had more than {limit} kinds of call")
-    return False
-
-
-def _converted(watch: Watch, convert: Callable[[], Any]) -> Any:
-    if watch.cleanup is None:  # A trace leaves cycles that hold the model.
-        watch.cleanup = ExitStack()
-        watch.cleanup.enter_context(paused_collector(then_collect=1))
-    config, trace = watch.config, watch.trace
-    # Our backward pass hands over each gradient as it is made, so DDP overlaps without cuts.
-    if dynamo.active_ddp() is not None:
-        config = config | {"optimize_ddp": False}
-    with dynamo.configured(config), dynamo.sizes_seen_in(watch.history.sizes):
-        verdict = convert()
-    if trace.has_given_up and not trace.is_entry and (guarded := dynamo.guarded_code(verdict)):
-        dynamo.run_as_it_is(guarded, trace.code)
-    if trace.is_entry and not (dynamo.guarded_code(verdict) or trace.is_last):
-        watch.note(getattr(verdict, "skip_reason", None) or "Dynamo is turned off")
-    return verdict
-
-
 def _trace(watch: Watch, frame: Any, call: Callable[[], Any], root: Any) -> None:
     """Dynamo would skip a function for good once a trace has failed. So the trace ends as if it had
     not, and its guards then say which calls are of the kind that fails."""
@@ -221,7 +65,7 @@ def _trace(watch: Watch, frame: Any, call: Callable[[], Any], root: Any) -> None
             trace.guards = [each for each in output.guards if _MODE_OR_HOOKS.fullmatch(each.name)]
         raise
     except (Abandoned, Exception) as error:
-        if not _note_why_it_ends(watch, error):
+        if _only_returns(root, error) or not _note_why_it_ends(watch, error):
             raise
         trace.has_given_up = True
         dynamo.end_trace_with(output, ABANDONED)
@@ -229,6 +73,16 @@ def _trace(watch: Watch, frame: Any, call: Callable[[], Any], root: Any) -> None
         if watch.history.numbers.needs_a_graph_for_each_value((id(trace.code), name), *number):
             trace.is_last = True
             watch.note(f"{reasons.last_name_in(name)} changes, and a graph needs its value")
+
+
+def _only_returns(root: Any, error: BaseException) -> bool:
+    """As the rest of a function does after its last call. Dynamo may skip that for good."""
+    if not (isinstance(error, dynamo.SkipFrame) and dynamo.resumed_code(root.f_code)):
+        return False
+    # Its code begins with a jump over all that came before.
+    start = next(root.indexof[each.target] for each in root.instructions if each.target)
+    rest = itertools.dropwhile(lambda each: each.opname in _MOVES, root.instructions[start:])
+    return bool(next(rest).opname.startswith("RETURN"))
 
 
 def _note_why_it_ends(watch: Watch, error: BaseException) -> bool:
@@ -345,19 +199,6 @@ def _call(watch: Watch, frame: Any, call: Callable[[], Any], /, *args: Any) -> A
     return call()
 
 
-def _divert(record: logging.LogRecord) -> bool:
-    """Turns the hundreds of lines that Dynamo logs for a failure into one."""
-    if not ((watch := current.watch) and watch.trace) or record.levelno < logging.WARNING:
-        return True
-    # It failed before or after the trace, so there are no guards.
-    if record.name == dynamo.LOGGERS[0] and record.exc_info and (error := record.exc_info[1]):
-        watch.fail(error)
-        watch.trace.is_last = True
-    return False
-
-
-for _name in dynamo.LOGGERS:
-    logging.getLogger(_name).addFilter(_divert)
 _wrap(dynamo.TRACE, _trace)
 _wrap(dynamo.UNSUPPORTED, _unsupported)
 _wrap(dynamo.END_OF_GRAPH, _end_of_graph)
