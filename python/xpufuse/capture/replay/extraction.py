@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from operator import getitem
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
 from xpufuse.capture.replay.gradient_room import make_gradient_room
+from xpufuse.capture.replay.quantized import is_quantized_weight, pass_in_parts
 from xpufuse.capture.replay.segment import Segment
 from xpufuse.graph.effects import is_input, memory, storages, writes
 from xpufuse.graph.nodes import example, is_in_place, is_state
@@ -91,18 +93,26 @@ def extract(graph: Graph, nodes: Sequence[Node], device: torch.device) -> None:
         return "pinned" if is_fixed else "resizable"
 
     inner, copies = Graph(), {}
+    arguments: list[Any] = []
+    roles: list[str] = []
     for node in inputs:
-        copies[node] = inner.placeholder(node.name)
+        if is_quantized_weight(node):
+            with graph.inserting_before(nodes[0]):
+                parts, copies[node] = pass_in_parts(node, inner)
+            arguments += parts
+            roles += ["unread", *["pinned"] * (len(parts) - 1)]
+        else:
+            copies[node] = inner.placeholder(node.name)
+            arguments.append(node)
+            roles.append(role(node))
     for node in nodes:
         copies[node] = inner.node_copy(node, copies.__getitem__)
     make_gradient_room(inner, device)
     inner.output(tuple(copies[node] for node in outputs))
-    segment = Segment(
-        GraphModule(nn.Module(), inner), [*map(role, inputs)], device, bool(overwritten)
-    )
+    segment = Segment(GraphModule(nn.Module(), inner), roles, device, bool(overwritten))
 
     with graph.inserting_before(nodes[-1].next):
-        call = graph.call_function(segment.function(), tuple(inputs))
+        call = graph.call_function(segment.function(), tuple(arguments))
         call.meta["segment"] = segment
         for index, node in enumerate(outputs):
             result = graph.call_function(getitem, (call, index))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from xpufuse.capture.replay.quantized import is_quantized_weight, reads_only_the_parts
 from xpufuse.graph import schemas
 from xpufuse.graph.effects import WATCH_GRADIENTS, sets_a_mode
 from xpufuse.graph.nodes import example, spelling
@@ -33,7 +34,10 @@ def why_not_graph(graph: Graph, settings: Settings) -> str | None:
 
 def why_not_node(node: Node, device: torch.device) -> str | None:
     name = node.meta.get("producer") or spelling(node)
-    for value in tree_leaves([example(each) for each in (node, *node.all_input_nodes)]):
+    sources = node.all_input_nodes
+    if reads_only_the_parts(node):
+        sources = [each for each in sources if not is_quantized_weight(each)]
+    for value in tree_leaves([example(each) for each in (node, *sources)]):
         if isinstance(value, Tensor) and (reason := _why_not_tensor(value, device)):
             return reason
     if "cross_entropy" in name and "producer" in node.meta:

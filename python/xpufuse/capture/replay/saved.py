@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from xpufuse.runtime.backends.device_graphs import CannotRecord, is_capturing, unowned
+from xpufuse.runtime.eligibility import PLAIN_TYPES
 from xpufuse.runtime.torch_internals import running_node, storage_identity, version
 
 # A pinned input's position, and how PyTorch would keep it.
@@ -44,8 +45,8 @@ class Saver:
         self._read: Owners = {}
 
     def pack(self, tensor: Tensor) -> _Saved:
-        if tensor.layout != torch.strided:
-            raise CannotRecord("it saves a sparse tensor")
+        if tensor.layout != torch.strided or type(tensor) not in PLAIN_TYPES:
+            raise CannotRecord("it saves a sparse tensor or a tensor subclass")
         source = None
         if found := self._pinned.get(storage_identity(tensor)):
             at, whole = found

@@ -42,8 +42,8 @@ class NoRoom(CannotRecord):
 
 
 class Segment:
-    """An input's role is "copied", "number", "pinned" (read where it lies) or "resizable" (pinned,
-    with sizes that Dynamo lets vary)."""
+    """An input's role is "copied", "number", "pinned" (read where it lies), "resizable" (pinned,
+    with sizes that Dynamo lets vary) or "unread" (by the kernels)."""
 
     def __init__(
         self, module: GraphModule, roles: Sequence[str], device: torch.device, overwrites: bool
@@ -53,7 +53,7 @@ class Segment:
 
         self.module, self.device, self._overwrites = module, device, overwrites
         self._forward: Callable[..., Sequence[Any]] = module.forward
-        self._draws = any(may_draw(x) for x in module.graph.nodes if x.op.startswith("call"))
+        self._draws = any(may_draw(x) for x in module.graph.nodes if "example_value" in x.meta)
         self._pinned = positions("pinned", "resizable")
         self._shaped = positions("copied", "resizable")
         self._numbers = positions("number")
