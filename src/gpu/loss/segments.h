@@ -32,28 +32,31 @@ class Segment {
 
  public:
   static constexpr int kLoads = 2 * Access::kLoads;
-  static constexpr int kStride = kGroupSize * kVectorWidth;
   using Batch = std::array<typename Access::Values, kLoads>;
 
-  // `to` is absent, or will be written at the same places.
-  XPUFUSE_DEVICE Segment(Elements from, Elements to, int size) : from_(from), to_(to), size_(size) {
+  // `to` is absent, or will be written at the same places. `items` work-items share the segment,
+  // and that is a power of two.
+  XPUFUSE_DEVICE Segment(Elements from, Elements to, int size, int items = kGroupSize)
+      : from_(from), to_(to), size_(size), items_(items) {
     const bool agree = to.data == nullptr || lead_of(from) == lead_of(to);
     lead_ = agree ? smaller(lead_of(from), size) : size;
     end_ = size - (size - lead_) % kVectorWidth;
   }
 
-  // Calls vectors(batch, first, count), where vector i < count starts at first + i · kStride and
+  [[nodiscard]] XPUFUSE_DEVICE int stride() const { return items_ * kVectorWidth; }
+
+  // Calls vectors(batch, first, count), where vector i < count starts at first + i · stride() and
   // the others hold `padding`. Then calls one(value, index) for what is left.
   template <class Vectors, class One>
   XPUFUSE_DEVICE void read(int item, float padding, const Vectors& vectors, const One& one) const {
 #pragma unroll 1
-    for (int first = lead_ + item * kVectorWidth; first < end_; first += kLoads * kStride) {
-      const int count = (end_ - first + kStride - 1) / kStride;
+    for (int first = lead_ + item * kVectorWidth; first < end_; first += kLoads * stride()) {
+      const int count = (end_ - first + stride() - 1) >> exponent_of(stride());
       std::array<typename Access::Loaded, kLoads> loaded{};
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
         loaded[i] =
-            i < count ? Access::load(from_, first + i * kStride) : Access::filled(from_, padding);
+            i < count ? Access::load(from_, first + i * stride()) : Access::filled(from_, padding);
       }
       Batch batch{};
 #pragma unroll
@@ -61,7 +64,7 @@ class Segment {
       vectors(batch, first, count);
     }
 #pragma unroll 1
-    for (int edge = item; edge < lead_ + size_ - end_; edge += kGroupSize) {
+    for (int edge = item; edge < lead_ + size_ - end_; edge += items_) {
       const int index = edge < lead_ ? edge : end_ + edge - lead_;
       one(from_.get(index), index);
     }
@@ -73,7 +76,7 @@ class Segment {
     const auto vectors = [&](Batch& batch, int first, int count) {
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
-        const int index = first + i * kStride;
+        const int index = first + i * stride();
 #pragma unroll
         for (int j = 0; j < kVectorWidth; ++j) batch[i][j] = function(batch[i][j], index + j);
         if (i < count) Access::store(to_, index, batch[i]);
@@ -90,7 +93,7 @@ class Segment {
   }
 
   Elements from_, to_;
-  int size_;
+  int size_, items_;
   int lead_ = 0, end_ = 0;  // Where the vectors start and end.
 };
 

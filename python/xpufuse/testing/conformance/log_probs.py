@@ -162,11 +162,11 @@ def several_targets(target: Target, make: Maker, dtype: torch.dtype) -> None:
 
 @section.check(PRODUCTS, DTYPES)
 def long_rows(target: Target, vendor: bool, dtype: torch.dtype) -> None:
-    """No two of them have the same alignment."""
-    problem = scored((2, 9, 8), 20_001, vendor, chunk_classes=9001 if vendor else None)
+    """No two of them have the same alignment. A GPU gives each a work-group, or a part of one."""
+    problem = scored((19, 8), 42_001, vendor, chunk_classes=33_001 if vendor else None)
     problem = problem.but(dtype=dtype)
     tensors = problem.sample(target.device)
-    tensors[TARGET][0, :4] = torch.tensor([0, 9000, 9001, 20_000])
+    tensors[TARGET][:4] = torch.tensor([0, 33_000, 33_001, 42_000])
     verify(target, problem, tensors)
 
 
