@@ -15,7 +15,7 @@ void zero(const Tensor& tensor) {
 void gather_rows(const Tensor& matrix, std::span<const Index> rows, const Scratch& to) {
   const auto [features, stride] = std::pair{matrix.shape[1], matrix.strides[1]};
   for (Index each = 0; each < std::ssize(rows); ++each) {
-    const Elements from = Elements(matrix) + rows[each] * matrix.strides[0];
+    const Elements from = Elements(matrix.data, matrix.dtype) + rows[each] * matrix.strides[0];
     for (Index at = 0; at < features; at += kLanes) {
       store(to.row(each) + at, stride == 1
                                    ? from.load(at, features - at)
@@ -27,7 +27,7 @@ void gather_rows(const Tensor& matrix, std::span<const Index> rows, const Scratc
 void scatter_rows(const Scratch& from, std::span<const Index> rows, const Tensor& matrix) {
   const Index features = matrix.shape[1];
   for (Index each = 0; each < std::ssize(rows); ++each) {
-    const Elements to = Elements(matrix) + rows[each] * features;
+    const Elements to = Elements(matrix.data, matrix.dtype) + rows[each] * features;
     for (Index at = 0; at < features; at += kLanes) {
       to.store(at, Elements(from.row(each)).load(at, features - at), features - at);
     }

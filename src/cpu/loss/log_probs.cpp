@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "common/shapes.h"
 #include "cpu/device/backend.h"
 #include "cpu/device/parallel.h"
 #include "cpu/loss/cross_entropy_row.h"
@@ -16,35 +17,33 @@ constexpr Index kBlock = 1024;
 void fold_block(const math::LogitShaping shaping, const Elements logits, Index first_class,
                 Index size, math::LogitSummary& summary) {
   // Cap the logits, and find the largest. A NaN is passed over here, but the sums keep it.
-  alignas(sizeof(Vec)) float capped[kBlock];  // NOLINT(modernize-avoid-c-arrays): never zeroed.
+  std::array<Vec, kBlock / kLanes> capped;
+  const Index vectors = ceil_div(size, kLanes);
   const Vec lowest = splat(-math::kInfinity);
   Vec most = lowest;
   Vec total{};
-  Index at = 0;
-  for (; at + kLanes <= size; at += kLanes) {
-    logits.prefetch_beyond(at);
-    const Vec values = shaping.cap(logits.load(at));
-    store(capped + at, values);
-    most = math::larger(most, values);
-    total += values;
-  }
-  if (at < size) {
-    const Vec values = shaping.cap(logits.load(at, size - at));
-    store(capped + at, keep_first(size - at, values, lowest));
-    most = math::larger(most, load(capped + at));
-    total += keep_first(size - at, values);
+  for (Index vector = 0; vector < vectors; ++vector) {
+    const Index left = size - vector * kLanes;
+    logits.prefetch_beyond(vector * kLanes);
+    const Vec values = shaping.cap(logits.load(vector * kLanes, left));
+    capped[vector] = left < kLanes ? keep_first(left, values, lowest) : values;
+    total += left < kLanes ? keep_first(left, values) : values;
+    most = math::larger(most, capped[vector]);
   }
   summary.total += sum_lanes(total);
 
-  if (const float largest = max_lanes(most); largest > summary.largest) {
-    float* const top = std::find(capped, capped + size, largest);
-    summary.yield_to(largest, static_cast<float>(first_class + (top - capped)), shaping);
-    *top = -math::kInfinity;
+  // A new top leaves the block.
+  const float largest = max_lanes(most);
+  for (Index at = 0; at < size && largest > summary.largest; ++at) {
+    Vec& values = capped[at / kLanes];
+    if (values[at % kLanes] != largest) continue;
+    summary.yield_to(largest, static_cast<float>(first_class + at), shaping);
+    values[at % kLanes] = -math::kInfinity;
   }
 
   const float base = summary.base();
   math::GapSums<Vec> sums;
-  for (at = 0; at < size; at += kLanes) sums.add(shaping.gap(load(capped + at), base));
+  for (Index vector = 0; vector < vectors; ++vector) sums.add(shaping.gap(capped[vector], base));
   summary.add({sum_lanes(sums.mass), sum_lanes(sums.weighted), sum_lanes(sums.squares)});
 }
 
@@ -93,12 +92,13 @@ namespace {
 template <class Work>
 void for_each_row(const Stream& stream, const Tensor& chunk, Index first_class, const Work& work) {
   const Index size = chunk.shape[1];
-  parallel_ranges(
-      stream.threads, chunk.shape[0], loss_rows_at_once(size), [&](Index row, Index last, int) {
-        for (; row < last; ++row) {
-          work(ChunkRow{row, Elements(chunk) + row * chunk.strides[0], first_class, size});
-        }
-      });
+  parallel_ranges(stream.threads, chunk.shape[0], loss_rows_at_once(size),
+                  [&](Index row, Index last, int) {
+                    for (; row < last; ++row) {
+                      work(ChunkRow{row, Elements(chunk.data, chunk.dtype) + row * chunk.strides[0],
+                                    first_class, size});
+                    }
+                  });
 }
 
 // PyTorch's expression has some thirty steps, so that no problem is too small.
