@@ -155,6 +155,19 @@ def test_a_broken_adapter_leaves_its_layer_as_it_was(safe):
     assert not layer.merged
 
 
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("option", ["modules_to_save", "target_modules"])
+def test_a_quantized_output_layer_is_trained_and_saved(option, tmp_path):
+    base = llm.optimize(tiny(num_hidden_layers=1), weights="nf4")
+    options = {"target_modules": ["q_proj"], option: ["lm_head"]}
+    model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**options))
+    logits(model).square().mean().backward()
+    assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    model.save_pretrained(tmp_path)
+    assert_close(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(model))
+
+
 def test_sizes_and_counts():
     stock = peft.get_peft_model(tiny(), copy.deepcopy(ADAPTERS["lora"]))
     model = llm.optimize(copy.deepcopy(stock), weights="nf4", head=None)

@@ -29,6 +29,10 @@ def adapt_libraries() -> None:
             kinds += kind.__subclasses__()
             _wrap(kind, "merge", merging.merge)
             _wrap(kind, "unmerge", merging.unmerge)
+    if wrapper := getattr(sys.modules.get("peft.utils.other"), "ModulesToSaveWrapper", None):
+        _wrap(wrapper, "update", _with_plain_copies)
+    if saving := sys.modules.get("peft.peft_model"):
+        _wrap(saving, "get_peft_model_state_dict", _with_plain_values)
 
 
 def mark_for_kbit_training(model: nn.Module) -> None:
@@ -42,9 +46,9 @@ def mark_for_kbit_training(model: nn.Module) -> None:
                 del vars(module)[_KBIT]
 
 
-def _wrap(kind: type, name: str, ours: Callable[..., Any]) -> None:
-    """`ours` takes the class's own method, and then that method's arguments."""
-    stock = vars(kind).get(name)
+def _wrap(owner: object, name: str, ours: Callable[..., Any]) -> None:
+    """`ours` takes the owner's own function, and then that function's arguments."""
+    stock = vars(owner).get(name)
     if stock is None or hasattr(stock, _MARK):
         return
 
@@ -53,7 +57,7 @@ def _wrap(kind: type, name: str, ours: Callable[..., Any]) -> None:
         return ours(stock, *args, **kwargs)
 
     setattr(method, _MARK, True)
-    setattr(kind, name, method)
+    setattr(owner, name, method)
 
 
 def _memory_footprint(stock: Callable[..., int], model: nn.Module, *args: Any, **more: Any) -> int:
@@ -61,3 +65,19 @@ def _memory_footprint(stock: Callable[..., int], model: nn.Module, *args: Any, *
     weights: list[Any] = [each for each in model.parameters() if isinstance(each, Quantized)]
     saved: int = sum(each.numel() * each.element_size() - each.stored_bytes for each in weights)
     return stock(model, *args, **more) - saved
+
+
+def _with_plain_copies(stock: Callable[..., None], wrapper: Any, *args: Any, **more: Any) -> None:
+    """PEFT trains a copy of each of its modules_to_save, which needs a weight that can change."""
+    stock(wrapper, *args, **more)
+    for module in wrapper.modules_to_save.modules():
+        if isinstance(weight := getattr(module, "weight", None), Quantized):
+            module.weight = nn.Parameter(weight.dequantize().contiguous(), weight.requires_grad)
+
+
+def _with_plain_values(stock: Callable[..., dict[str, Any]], *args: Any, **more: Any) -> Any:
+    """An adapter's file may have the output layer too, and safetensors holds only plain tensors."""
+    return {
+        name: each.dequantize() if isinstance(each, Quantized) else each
+        for name, each in stock(*args, **more).items()
+    }

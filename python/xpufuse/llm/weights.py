@@ -23,7 +23,8 @@ class QuantizedWeight(Quantized):
     """Looks like a frozen floating-point matrix [out, in], or after `.t()` its transpose.
 
     F.linear, torch.addmm and F.embedding read the codes. Other operators get the dequantized
-    values. Writing to it or to a view of it is an error, except for copying in another such weight.
+    values. Writing to it or to a view of it is an error, except for copying in another such weight,
+    or the values that it has.
     """
 
     group_size: int

@@ -25,7 +25,7 @@ from xpufuse.ops.quantized.linear import (
     traced_input_gradient,
     traced_product,
 )
-from xpufuse.runtime.eligibility import KERNEL_DTYPES, is_observed
+from xpufuse.runtime.eligibility import KERNEL_DTYPES, PLAIN_TYPES, is_observed
 from xpufuse.runtime.torch_internals import no_subclass_functions
 
 aten = torch.ops.aten
@@ -88,7 +88,7 @@ def _view(weight: Any, transpose: bool = False) -> Any:
 
 def _slice(weight: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
     """Chunked losses take an output layer a few rows at a time."""
-    if dim not in (0, -2) or weight.transposed or step < 1 or type(weight.codes) is not Tensor:
+    if dim not in (0, -2) or weight.transposed or step < 1 or not _is_plain(weight.codes):
         return NotImplemented
     with as_view_of(weight):
         rows = torch.arange(weight.out_features, device=weight.device)[start:end:step]
@@ -111,7 +111,7 @@ def _clone(weight: Any, memory_format: Any = None) -> Any:
 def _copy(weight: Any, source: Any, non_blocking: bool = False) -> Any:
     """In place, so that every view of the weight sees it."""
     if not all(isinstance(each, Quantized) for each in (weight, source)):
-        return NotImplemented
+        return weight if _has_values(weight, source) else NotImplemented
     if _layout(weight) != _layout(source):
         raise ArgumentError(
             f"QuantizedWeight: cannot copy {source} into {weight}, which is quantized differently; "
@@ -120,6 +120,20 @@ def _copy(weight: Any, source: Any, non_blocking: bool = False) -> Any:
     for ours, theirs in zip(weight.stored_tensors(), source.stored_tensors(), strict=True):
         ours.copy_(theirs)
     return weight
+
+
+def _has_values(weight: Any, source: Any) -> bool:
+    """As when an adapter's file is loaded, which has this very weight dequantized."""
+    if not isinstance(weight, Quantized) or not _is_plain(source) or not _is_plain(weight.codes):
+        return False
+    dtype = min(source.dtype, weight.dtype, key=lambda each: each.itemsize)
+    values = weight.dequantize().to(dtype)
+    return source.is_floating_point() and values.equal(source.to(values))
+
+
+def _is_plain(tensor: Any) -> bool:
+    """And not a compiler's stand-in."""
+    return type(tensor) in PLAIN_TYPES and not tensor.is_meta
 
 
 def _layout(weight: Any) -> object:

@@ -62,7 +62,7 @@ class ModuleState:
         # The whole model's state takes over its blocks' reads.
         for key in self._lookalikes.keys() - self._contents.keys():
             self.reads.pop(key, None)
-        self.reads.update(lookalikes)
+        self.reads.update(lookalikes.items())
         self._lookalikes, kept = lookalikes, [*lookalikes.values()]
         self._watched = [_native.Snapshot([item for item, _ in pairs] + kept, kept)], kept
         return self.holds(module)
