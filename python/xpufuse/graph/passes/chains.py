@@ -11,6 +11,7 @@ from xpufuse.graph.nodes import (
     example,
     insert,
     insert_view,
+    is_number,
     is_tensor,
     live_nodes,
     only_reader,
@@ -56,7 +57,10 @@ def fuse_producers(graph: Graph, settings: Settings) -> None:
 
 
 def fuse_lone_chains(graph: Graph) -> None:
+    tables = _tables(graph)
     for node in live_nodes(graph.nodes):
+        if node in tables:
+            continue
         for x in filter(is_tensor, node.all_input_nodes):
             step = step_of(node, x)
             if not step or not example(x).is_floating_point() or _why_not(step, node, x):
@@ -67,6 +71,17 @@ def fuse_lone_chains(graph: Graph) -> None:
             elif len(chain.nodes) > 1:  # Only steps that do nothing follow.
                 replace(chain.nodes[1:], node)
             break
+
+
+def _tables(graph: Graph) -> set[Node]:
+    """What is computed from ranges alone keeps PyTorch's rounding. A frequency's last bit is then
+    multiplied by a position in the thousands, and a logarithm's may choose another bucket."""
+    tables: set[Node] = set()
+    for node in graph.nodes:
+        inputs = [each for each in node.all_input_nodes if not is_number(each)]
+        if operation(node) in ("arange", "linspace") or (inputs and tables.issuperset(inputs)):
+            tables.add(node)
+    return tables
 
 
 def _follow(producer: Producer) -> list[Step]:
