@@ -23,8 +23,11 @@ PHASES = {"train": True, "evaluate": False, "train again": True}
 LEAST_SHARE = 0.9
 # Before the watched one. A GPU replays from the fourth.
 STEPS_ON_A_CPU, STEPS_ON_A_GPU = 1, 4
-# An evaluation has no dropout, and folds a BatchNorm into the layer before it.
-ONLY_IN_TRAINING = ("batch_norm", "pointwise")
+# An evaluation folds a BatchNorm into the layer before it, has no dropout, and after a deep stack
+# leaves the loss to PyTorch.
+ONLY_IN_TRAINING = ("batch_norm", "pointwise", "cross_entropy")
+
+JOINABLE = ("linear", "linear_backward", "multi_linear", "multi_linear_backward")
 
 
 class Case(NamedTuple):
@@ -76,7 +79,7 @@ def _run_phases(case: Case, device: str, outcome: Outcome) -> None:
         steps.append(trial.step(is_training, is_watched=True))
         outcome.fusion[phase] = steps[-1].fusion
         # The error of a few numbers is luck, for PyTorch as for us. No step is ever left out.
-        while (found := differences(steps, dtype, trial.floor)) and len(steps) < MOST_DRAWS:
+        while (found := differences(steps, trial)) and len(steps) < MOST_DRAWS:
             steps += [trial.step(is_training) for _ in steps[: MOST_DRAWS - len(steps)]]
         outcome.steps += len(steps)
         outcome.fail("differs", *(f"{phase}: {each}" for each in found))
@@ -93,6 +96,10 @@ def lost_fusion(phases: dict[str, Fusion], plain: dict[str, Fusion]) -> list[str
         ours, first = (
             _counted(each, PHASES[phase]) for each in (fusion, (phases | plain)["train"])
         )
+        if ours["multi_linear"] > first["multi_linear"]:
+            # Layers that were apart have been joined, which makes for fewer calls.
+            for name in JOINABLE:
+                del ours[name], first[name]
         if ours.total() < first.total():
             lacking = ", ".join(f"{count} {name}" for name, count in (first - ours).items())
             found.append(f"{phase}: {ours.total()} calls for {first.total()}, without {lacking}")

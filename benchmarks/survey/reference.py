@@ -55,7 +55,7 @@ class Exact(TorchFunctionMode):
         super().__init__()
         self._notes = map(in_fp64, notes.tensors)
         self._floor, self._minds_kinks = floor, minds_kinks
-        self.has_near_tie = False
+        self.has_near_tie = self.has_unminded_kinks = False
 
     def __torch_function__(
         self, function: Function, types: Any, args: Any = (), kwargs: Any = None
@@ -75,6 +75,7 @@ class Exact(TorchFunctionMode):
     @torch.no_grad()
     def _look_for_ties(self, function: Function, args: Any, kwargs: Any, stock: Tensor) -> None:
         if function not in ROUTERS and not self._minds_kinks:
+            self.has_unminded_kinks = True
             return
         exact = args[0]
         noise = max(_rms(stock - exact), self._floor * _rms(exact))
@@ -120,9 +121,11 @@ def _dropout_rate(function: Function, kwargs: dict[str, Any]) -> float:
 
 @contextlib.contextmanager
 def _peeking(device: torch.device) -> Iterator[None]:
-    """The block's random numbers will be drawn again after it."""
+    """The block's random numbers will be drawn again, and no checkpoint sees what it saves."""
     gpus = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(gpus, device_type=device.type), torch.no_grad():
+    # Gradients stay on, since they bear on which attention kernel is chosen.
+    unseen = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with torch.random.fork_rng(gpus, device_type=device.type), unseen:
         yield
 
 

@@ -49,7 +49,7 @@ class Trial:
         checkpointing: Checkpointing,
         device: str,
     ) -> None:
-        self._architecture, self._dtype, self._device = architecture, dtype, torch.device(device)
+        self._architecture, self.dtype, self._device = architecture, dtype, torch.device(device)
         self._seed = 0
         torch.manual_seed(self._seed)
         model = _with_varied_constants(architecture.build())
@@ -61,6 +61,10 @@ class Trial:
         self._optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
         filters = {each.kernel_size for each in model.modules() if isinstance(each, nn.Conv2d)}
         self.floor = WINOGRAD_FLOOR if (3, 3) in filters else FP32_FLOOR
+        tables = (name for name, each in model.named_modules() if isinstance(each, nn.Embedding))
+        self.embedding_gradients = {f"{name}.weight.grad" for name in tables}
+        # Whether its gradients have ReLUs or pools behind them that rounding has flipped.
+        self.has_flips = False
         xpufuse.optimize(model, self._optimizer, dtype=dtype)
 
     def step(self, is_training: bool, is_watched: bool = False) -> Step:
@@ -87,7 +91,7 @@ class Trial:
     def _batch_without_ties(self) -> tuple[Batch, Tensors, Tensors]:
         """Either side of a tie is right, and the two give very different gradients. Our model
         has no say in the choice. In 16 bits ReLUs flip so often that stock's error shows it."""
-        is_16_bit = self._dtype != torch.float32
+        is_16_bit = self.dtype != torch.float32
         state = _state(self._ours)
         state_on_cpu = _on_cpu(state)
         for _ in range(MOST_BATCHES_WITH_TIES):
@@ -96,12 +100,13 @@ class Trial:
             batch = self._architecture.batch()
             _load(self._stock, state)
             _load(self._exact, state_on_cpu)
-            notes, autocast = Notes(), torch.autocast(self._device.type, self._dtype, is_16_bit)
+            notes, autocast = Notes(), torch.autocast(self._device.type, self.dtype, is_16_bit)
             loss, outputs = self._forward(self._stock, batch, autocast, notes)
             stock = _results(self._stock, loss, outputs)
             mode = Exact(notes, self.floor, minds_kinks=self._stock.training and not is_16_bit)
             with _as_many_updates(self._exact, self._stock):
                 loss, outputs = self._forward(self._exact, batch, mode)
+            self.has_flips = mode.has_unminded_kinks
             if not mode.has_near_tie:
                 return batch, stock, _results(self._exact, loss, outputs)
         raise RuntimeError(f"each of {MOST_BATCHES_WITH_TIES} batches had a near tie")
