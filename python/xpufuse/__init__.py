@@ -3,7 +3,7 @@
 from xpufuse import compatibility  # noqa: F401
 
 # isort: split
-from xpufuse import functional, optim, testing
+from xpufuse import functional, llm, optim, testing
 from xpufuse.errors import ArgumentError, FallbackWarning
 from xpufuse.optimization import explain, optimize, report, restore
 from xpufuse.pickles import unpickle
@@ -24,6 +24,7 @@ __all__ = [
     "explain",
     "force_kernels",
     "functional",
+    "llm",
     "measure_fma_peak",
     "optim",
     "optimize",

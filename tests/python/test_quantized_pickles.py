@@ -1,13 +1,18 @@
 """A QuantizedWeight from a file, which may have been damaged."""
 
 import io
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from xpufuse import ArgumentError
-from xpufuse.llm import QuantizedWeight
+from xpufuse.llm import QuantizedWeight, quantize
 from xpufuse.testing.conformance.quantized_problems import Layer
+
+RELEASED = Path(__file__).parents[1] / "llm" / "released" / "int4_state.pt"
 
 
 def reordered():
@@ -18,6 +23,19 @@ def through_a_file(value, map_location=None, is_zip=True):
     file = io.BytesIO()
     torch.save(value, file, _use_new_zipfile_serialization=is_zip)
     return torch.load(io.BytesIO(file.getvalue()), map_location, weights_only=is_zip)
+
+
+@pytest.mark.slow
+def test_importing_xpufuse_is_enough(tmp_path):
+    torch.save({"weight": quantize(torch.ones(4, 64), "nf4")}, tmp_path / "new.pt")
+    script = """import sys, torch, xpufuse
+for path in sys.argv[1:]:
+    state = torch.load(path, weights_only=True)
+    assert any(type(each).__name__ == "QuantizedWeight" for each in state.values())
+assert not {"transformers", "peft", "torch._dynamo"} & sys.modules.keys()"""
+    command = [sys.executable, "-c", script, RELEASED, tmp_path / "new.pt"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
 @pytest.mark.parametrize("is_zip", [True, False])
