@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import random
 from functools import partial
 from types import MethodType
 
@@ -234,3 +235,13 @@ def test_restore_takes_a_wrapper_or_a_plain_model_and_nothing_else():
         assert calls_of(model, X) == []
     with pytest.raises(xpufuse.ArgumentError, match="restore: model is a str"):
         xpufuse.restore("model")
+
+
+def test_the_loss_of_a_model_that_runs_in_parts():
+    def function(m, x):
+        for _ in range(2):
+            x = m.block(x) * random.choice([1])
+        return nn.functional.cross_entropy(m.head(x), torch.arange(len(x)))
+
+    model = xpufuse.optimize(Net(function, block=Block(), head=nn.Linear(8, 8)))
+    assert calls_of(model, X)[-2:] == ["linear", "cross_entropy"]

@@ -81,7 +81,6 @@ class Capture:
         previous: Callable[..., Any] | None,
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        split: Callable[[], None],
         has_stand_in: bool,
     ) -> Any:
         """As run_own_code. If the module had better run in parts, nothing runs and the result is

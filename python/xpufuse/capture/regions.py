@@ -54,8 +54,6 @@ class Region:
     _children: list[int]
 
     _has_run_in_parts = False
-    # The values of `training` with which it could not be captured whole.
-    _refused_modes: frozenset[bool] = frozenset()
 
     def __init__(self, optimized: "Optimized", is_root: bool = False) -> None:
         self.optimized = optimized
@@ -79,22 +77,15 @@ class Region:
         self.tally.calls += 1
         try:
             if not self._was_outermost:
-                return self._run(module, previous, args, kwargs, False)
-            run = partial(self._run, module, previous, args, kwargs, True)
+                return self._run(module, previous, args, kwargs)
+            run = partial(self._run, module, previous, args, kwargs)
             if (dtype := self.optimized.dtype) is not None:
                 run = partial(in_dtype, dtype, module, run)
             return self.optimized.ledger.follow(self.tally, run)
         finally:
             current.is_inside, current.is_unchanged = outer
 
-    def _run(
-        self,
-        module: nn.Module,
-        previous: Previous,
-        args: Sequence[Any],
-        kwargs: Any,
-        is_outermost: bool,
-    ) -> Any:
+    def _run(self, module: nn.Module, previous: Previous, args: Sequence[Any], kwargs: Any) -> Any:
         if reason := why_watched():
             self.tally.count_unchanged(reason)
             return run_own_code(module, previous, *args, **kwargs)
@@ -104,8 +95,10 @@ class Region:
         if watched := head.current.head:
             args, kwargs = watched.settled((args, kwargs))
         run = partial(choose, module, previous, args, kwargs)
-        if is_outermost and module.training and (layer := self._head_to_watch()):
-            return head.Head(layer, self.optimized.settings.keep_logits).watch(run)
+        if self._was_outermost and (
+            self._structure.must_split or not self.optimized.settings.keep_logits
+        ):
+            return self._with_head_watched(module, run)
         if watched and watched.module is module and len(args) == 1 and previous is None:
             return watched.logits(args[0], run)
         return run()
@@ -114,16 +107,15 @@ class Region:
         self._structure, self._children = structure_of(module), _ids(module)
         self.capture = self.optimized.prepare(module, self.is_repeated)
 
-    def _head_to_watch(self) -> nn.Module | None:
-        """Where the loss is in no graph, or must not be."""
-        is_apart = self._structure.must_split or not self.optimized.settings.keep_logits
-        trains = is_apart and not self.is_repeated and torch.is_grad_enabled()
-        return self._structure.head if trains else None
+    def _with_head_watched(self, module: nn.Module, run: Callable[[], Any]) -> Any:
+        """For a loss that is in no graph, or must not be."""
+        layer = self._structure.head
+        if layer is None or self.is_repeated or not (module.training and torch.is_grad_enabled()):
+            return run()
+        return head.Head(layer, self.optimized.settings.keep_logits).watch(run)
 
-    def _why_split(self, module: nn.Module, args: Sequence[Any], kwargs: Any) -> str | None:
+    def _why_split(self, args: Sequence[Any], kwargs: Any) -> str | None:
         has_stack, last_layer, is_short_stack = self._structure
-        if module.training in self._refused_modes:
-            return tally.REFUSED
         if has_stack and not (is_short_stack and not _objects_in((*args, *kwargs.values()))):
             return tally.STACK
         watched = head.current.head
@@ -138,7 +130,7 @@ class Region:
         kwargs: Any,
         has_stand_in: bool = False,
     ) -> Any:
-        reason = self._why_split(module, args, kwargs)
+        reason = self._why_split(args, kwargs)
         if self.capture and not reason:
             signature = signature_of(module.training, args, kwargs)
             if is_idle := signature is not None and self._idle.is_idle(signature):
@@ -148,11 +140,10 @@ class Region:
             run: Callable[..., Any] = self.capture.run
             if is_idle is None:
                 run = partial(self._idle.judge, signature, run)
-            split = partial(self._refuse, module.training)
             own, outer, graph_calls = self.tally, runner.tally, self.tally.graph_calls
             runner.tally = own
             try:
-                result = run(module, previous, args, kwargs, split, has_stand_in)
+                result = run(module, previous, args, kwargs, has_stand_in)
             finally:  # A checkpoint ends its recomputation with an exception.
                 runner.tally = outer
                 if has_graphs := own.graph_calls != graph_calls:
@@ -164,10 +155,11 @@ class Region:
                 return result
         self.tally.count_unchanged(reason or tally.REFUSED)
         self._has_run_in_parts = True
-        return run_own_code(module, previous, *args, **kwargs)
-
-    def _refuse(self, is_training: bool) -> None:
-        self._refused_modes |= {is_training}
+        own_code = partial(run_own_code, module, previous, *args, **kwargs)
+        # Watching a deeper head would cost the graphs of the modules in between.
+        if not reason and self._was_outermost and id(self._structure.head) in self._children:
+            return self._with_head_watched(module, own_code)
+        return own_code()
 
     def _run_block(
         self, module: nn.Module, previous: Previous, args: Sequence[Any], kwargs: Any
@@ -187,7 +179,7 @@ class Region:
 
         # For a single token, graphs would cost more than they gain.
         is_one_token = bool(args) and isinstance(args[0], Tensor) and args[0].shape[1:-1] == (1,)
-        is_split = self._structure.must_split or module.training in self._refused_modes
+        is_split = self._structure.must_split
         if (
             capture
             and not (is_one_token or len(objects) > 1 or is_split or capture.needs_cache)
@@ -199,8 +191,7 @@ class Region:
             except caches.NeedsTheCache:
                 capture.needs_cache = True
         self._has_run_in_parts, current.is_unchanged = True, is_one_token
-        reason = tally.REFUSED if module.training in self._refused_modes else tally.CACHE
-        self.tally.count_unchanged(tally.ONE_TOKEN if is_one_token else reason)
+        self.tally.count_unchanged(tally.ONE_TOKEN if is_one_token else tally.CACHE)
         return call(cache)
 
 
