@@ -107,11 +107,11 @@ struct TargetRows {
       of_others += is_same ? 0 : arriving_at(each);
     }
     const math::LogitSummary summary = summaries[row];
-    const float logit = capped(entry, summary);
-    const float term = math::Number<float>::decay(shaping.gap(logit, summary.largest));
-    const float without_it = is_top(entry, summary) ? summary.rest() : (1 - term) + summary.rest();
-    return gradient(row, of_others).at(logit) +
-           own * (without_it / (1 + summary.rest())) * shaping.slope(logit);
+    const float gap = shaping.gap(capped(entry, summary), summary.largest);
+    const float top_beyond_it = is_top(entry, summary) ? 0 : 1 - math::Number<float>::decay(gap);
+    const float not_it = (top_beyond_it + summary.rest()) / (1 + summary.rest());
+    return (gradient(row, of_others).at_gap(gap) + own * not_it) *
+           shaping.slope(target_logits[entry]);
   }
 
  private:

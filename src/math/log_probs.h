@@ -18,10 +18,11 @@ struct LogitShaping {
     return caps() ? Tanh::value(logit * inner, With<F>{}) : logit;
   }
 
-  // The derivative of factor · cap(logit).
+  // The derivative of factor · cap(logit). As 1 - tanh² it would cancel deep in the cap.
   template <class F>
-  [[nodiscard]] XPUFUSE_INLINE F slope(F capped) const {
-    return caps() ? (1.0F - capped * capped) * (inner * factor) : splat<F>(factor);
+  [[nodiscard]] XPUFUSE_INLINE F slope(F logit) const {
+    if (!caps()) return splat<F>(factor);
+    return logistic(logit * (2 * inner)).density * (4 * inner * factor);
   }
 
   // log(its probability / the top's). It stops where exp() is 0, so that 0 · log 0 is 0.
@@ -91,10 +92,15 @@ struct LogitGradient {
             of_entropy * top_probability};
   }
 
+  // Of factor · cap(logit).
   template <class F>
-  [[nodiscard]] XPUFUSE_INLINE F at(F capped) const {
-    const F gap = shaping.gap(capped, largest);
-    return Number<F>::decay(gap) * (offset - tilt * gap) * shaping.slope(capped);
+  [[nodiscard]] XPUFUSE_INLINE F at_gap(F gap) const {
+    return Number<F>::decay(gap) * (offset - tilt * gap);
+  }
+
+  template <class F>
+  [[nodiscard]] XPUFUSE_INLINE F at(F logit) const {
+    return at_gap(shaping.gap(shaping.cap(logit), largest)) * shaping.slope(logit);
   }
 };
 

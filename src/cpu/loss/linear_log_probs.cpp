@@ -66,8 +66,9 @@ class Chunks {
   Scratch x_, logits_;
 };
 
+// No problem is too small, since the vendor's products would come with a loop in Python.
 Plan plan_linear_log_probs(const Stream& /*stream*/, const LinearProblem& problem) {
-  return {"packed", object_to_matmul(problem)};
+  return {"packed", has_native_products(problem.dtype) ? object_to_matmul(problem) : nullptr};
 }
 XPUFUSE_REGISTER(plan_linear_log_probs);
 

@@ -79,7 +79,7 @@ void ChunkRow::turn_into_gradient(const TargetRows& rows) const {
   const Elements values = logits;
   for (Index at = 0, left = size; left > 0; at += kLanes, left -= kLanes) {
     values.prefetch_beyond(at);
-    values.store(at, gradient.at(gradient.shaping.cap(values.load(at, left))), left);
+    values.store(at, gradient.at(values.load(at, left)), left);
   }
   for (Index entry = first_entry; entry < last_entry; ++entry) {
     if (!rows.lies_in(entry, first_class, size)) continue;

@@ -181,15 +181,17 @@ struct RowGradient {
     }
   }
 
-  // Two loops, so that no logit asks about the cap.
+  // Two loops, so that without a cap no logit asks about it.
   XPUFUSE_DEVICE void write(Elements logits, int member, const math::LogitGradient gradient) const {
     const Segment<DTypes> segment(logits, logits, chunk.size, chunk.team_size);
     if (gradient.shaping.caps()) {
-      segment.map(member,
-                  [=](float logit, int) { return gradient.at(gradient.shaping.cap(logit)); });
-    } else {
       segment.map(member, [=](float logit, int) { return gradient.at(logit); });
+      return;
     }
+    segment.map(member, [=](float logit, int) {
+      const math::LogitShaping& shaping = gradient.shaping;
+      return gradient.at_gap(shaping.gap(logit, gradient.largest)) * shaping.factor;
+    });
   }
 };
 

@@ -5,7 +5,7 @@ Forward keeps a few numbers for each row, and backward makes the logits again.
 
 import math
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -200,7 +200,7 @@ class LinearLogProbs(Loss[LogProbsArgs]):
             None if grads[1] is None else grads[1].contiguous().view(-1),
         )
         found = self.empty_gradients(backend, args, needs)
-        bias_sums = found[2] if found[2] is None else found[2].float()
+        bias_sums: Any = found[2] if found[2] is None else found[2].float()
         into = OutputLayerGrads(rows_or_none(found[0]), found[1], bias_sums)
         if self.by_vendor:
             vendor_backward(backend, layer, distributions, arriving, into)

@@ -236,6 +236,15 @@ def logits_far_from_zero(target: Target, make: Maker) -> None:
         verify(target, problem, {**tensors, "bias": tensors["bias"] + shift})
 
 
+@section.check(MAKERS)
+def targets_deep_in_the_cap(target: Target, make: Maker) -> None:
+    """As with a tied output layer, where x is like its target's row of the weight."""
+    problem = make(softcap=1.5, fields=["log_probs"]).without("bias")
+    tensors = problem.sample(target.device)
+    tensors["x"] = 6 * tensors["weight"][tensors[TARGET].clamp_(min=0)]
+    verify(target, problem, tensors, slice_by_slice={"grad_x": 0})
+
+
 @section.check(MAKERS, HALF_DTYPES)
 def autocast(target: Target, make: Maker, dtype: torch.dtype) -> None:
     problem = make(**SHAPED)
@@ -319,8 +328,8 @@ def saved_by_the_reference(target: Target) -> None:
     """Backward may run a kernel after a forward pass that fell back."""
     problem = MAKERS["own"](per_row=2, **SHAPED)
     tensors = problem.sample(target.device)
-    given = *(tensors[name] for name in ("x", "weight", "bias")), tensors[TARGET].clamp(min=0)
-    args = LogProbsArgs(*given, -100, 1.5, 6.0, 0.7, 32)
+    layer = tensors["x"], tensors["weight"], tensors["bias"]
+    args = LogProbsArgs(*layer, tensors[TARGET].clamp(min=0), -100, 1.5, 6.0, 0.7, 32)
     with expecting(target, problem, (FORWARD,)):
         ours = LOG_PROBS.forward_op(*args, True)
     torch.testing.assert_close(ours, LOG_PROBS.reference_forward(args, True), rtol=1e-4, atol=1e-4)
