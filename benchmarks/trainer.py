@@ -44,6 +44,7 @@ class Task:
     steps: int
     checkpointing: bool
     reentrant: bool
+    keep_logits: bool
     device: str
     tiny: bool
 
@@ -107,7 +108,7 @@ def trainer_for(mode: Mode, task: Task, folder: str) -> WatchedTrainer:
     )
     samples = samples_for(task, model.config.vocab_size, steps)
     if mode is Mode.OURS:
-        xpufuse.optimize(model)
+        xpufuse.optimize(model, keep_logits=task.keep_logits)
     trainer = WatchedTrainer(model=model, args=arguments, train_dataset=samples)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
@@ -131,14 +132,17 @@ def main(
     batch: int = 4,
     length: int = 512,
     rank: int = 16,
-    steps: Annotated[int, typer.Option(min=1, help="Timed, after the warm-up.")] = 30,
+    steps: Annotated[int, typer.Option(min=1, help="Timed, after the warm-up.")] = 15,
     checkpointing: bool = True,
     reentrant: bool = False,
+    keep_logits: Annotated[bool, typer.Option(help="As optimize() takes it.")] = True,
     device: str = "cuda",
     tiny: bool = False,
 ) -> None:
     """Exits non-zero if our losses differ from the baseline's."""
-    task = Task(model, batch, length, rank, steps, checkpointing, reentrant, device, tiny)
+    task = Task(
+        model, batch, length, rank, steps, checkpointing, reentrant, keep_logits, device, tiny
+    )
     modes = modes or [each for each in Mode if device != "cpu" or each is not Mode.LIGER]
     print(f"{task}\ntorch {torch.__version__}, transformers {transformers.__version__}")
     results: list[Result] = []

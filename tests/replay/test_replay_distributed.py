@@ -88,7 +88,8 @@ def test_fsdp2(monkeypatch, reshard_after_forward, is_checkpointed):
         for part in (*model, model):
             fully_shard(part, mesh=mesh, reshard_after_forward=reshard_after_forward)
         for out, grads in train(model, steps=12):
-            yield out, [each.to_local() for each in grads.values()]
+            # Tensors that piled up on a GPU would move the gathered weights at every step.
+            yield out.detach().cpu(), [each.to_local().cpu() for each in grads.values()]
 
     counts = compare(CHECKPOINTED if is_checkpointed else SHARDED, script)
     if is_checkpointed:
