@@ -43,6 +43,19 @@ def test_its_function_may_set_an_attribute_for_a_while(is_put_back, graphs):
     assert bool(refusals(model)) != is_put_back
 
 
+def test_a_store_that_changed_nothing_at_first_is_not_lost():
+    def cleared(m, x):
+        m.scope.sizes = None
+        return m.layer(x)
+
+    model = Net(lambda m, x: checkpoint(cleared, m, x, use_reentrant=False), layer=nn.Linear(4, 4))
+    xpufuse.optimize(model).scope = Scope()
+    for sizes in None, [3]:
+        model.scope.sizes = sizes
+        model(torch.ones(3, 4))
+        assert model.scope.sizes is None
+
+
 @traces_transformers
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize(("kind", "has_lora"), [("llama", False), ("qwen3", True)])

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import logging.handlers
 import math
 import re
 import types
@@ -79,7 +80,8 @@ def test_the_models_own_error_costs_only_the_calls_that_raise_it(cause, traces):
             model(X[0] if cause == "input" else X)
         assert bool(traces) == (step == 0)
     line = checked.__code__.co_firstlineno + 2
-    assert f"the code raises ValueError (test_recapturing.py:{line})" in refusals(model)
+    if torch.__version__ >= "2.8":  # Before that, Dynamo does not say which error it is.
+        assert f"the code raises ValueError (test_recapturing.py:{line})" in refusals(model)
     model.is_ready = True
     assert graphs_of(model, X) == WHOLE
 
@@ -328,3 +330,11 @@ def test_a_graph_break_has_one_plain_line(function, reason, line):
     model(X)
     line += function.__code__.co_firstlineno
     assert re.fullmatch(rf".*{reason} \(test_recapturing.py:{line}\)", refusals(model))
+
+
+def test_dynamos_advice_is_not_logged(monkeypatch):
+    tensor, handler = torch._dynamo.variables.tensor, logging.handlers.BufferingHandler(8)
+    tensor.TensorVariable._warn_capture_scalar_outputs.cache_clear()
+    monkeypatch.setattr(tensor.log, "handlers", [handler])
+    xpufuse.optimize(net(lambda m, x: m.first(x) * x.sum().item()))(X)
+    assert handler.buffer == []

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import xpufuse
-from xpufuse.capture import idle_regions, ledger, tally
+from xpufuse.capture import backend, capture, idle_regions, ledger, tally
 from xpufuse.testing import captured_flops
 
 WIDTH = 16
@@ -157,6 +157,17 @@ def test_weights_that_train_without_a_call_warn(calls_a_layer):
     (message,) = train(model, call=lambda x: last(functions_of(model[0])(x)))
     assert "no call that we can capture reaches most of it" in message
     assert xpufuse.report(model).unreached_layers[:2] == ["0.0", "0.2"]
+
+
+def test_a_failed_capture_is_the_one_warning(monkeypatch):
+    monkeypatch.setitem(capture.CONFIG, "suppress_errors", True)
+    monkeypatch.setattr(backend, "rewrite", lambda *_: 1 / 0)
+    model = xpufuse.optimize(Stack())
+    (message,) = train(model)
+    assert "division by zero" in message and "xpufuse.report" in message
+    report = xpufuse.report(model)
+    assert report.captured_share == 0
+    assert any("division by zero" in why for each in report.regions for why in each.refusals)
 
 
 def test_no_warning_where_nothing_trains_or_the_trouble_has_passed():

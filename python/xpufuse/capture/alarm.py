@@ -108,6 +108,13 @@ class Alarm:
         return None
 
 
+def warn_of_failure(module: nn.Module, failure: str) -> None:
+    """At once, and as the one warning of the model that the module is part of."""
+    alarms = (each.region.optimized.ledger.alarm for each in members(module))
+    alarm = next(alarms, None) or Alarm(module, may_hook=False)
+    alarm.warn(f"part of the model runs unchanged: {failure}")
+
+
 def _on_gradient(reference: "weakref.ref[Alarm]", parameter: Tensor) -> None:
     if alarm := reference():
         alarm.notice_gradient(parameter)

@@ -17,7 +17,7 @@ def on_cache_miss(code: CodeType, convert: Callable[[], Any]) -> Any:
     """Dynamo has no code for this call of a function. The result tells it what to run."""
     watch = cast(Watch, current.watch)
     history, untraced = watch.history, dynamo.UNTRACED_FOR_NOW
-    if untraced and not history.code.claim(code):
+    if not history.code.claim(code) and untraced:
         return dynamo.verdict_on_shared(code)
     outer, watch.trace = watch.trace, Trace(code, code is history.entry)
     try:
@@ -51,7 +51,7 @@ def _converted(watch: Watch, convert: Callable[[], Any]) -> Any:
     # Our backward pass hands over each gradient as it is made, so DDP overlaps without cuts.
     if dynamo.active_ddp() is not None:
         config = config | {"optimize_ddp": False}
-    with dynamo.configured(config), dynamo.sizes_seen_in(watch.history.sizes):
+    with dynamo.set_up(config, watch.history.sizes):
         verdict = convert()
     if trace.has_given_up and not trace.is_entry and (guarded := dynamo.guarded_code(verdict)):
         dynamo.run_as_it_is(guarded, trace.code)
@@ -61,11 +61,11 @@ def _converted(watch: Watch, convert: Callable[[], Any]) -> Any:
 
 
 def _divert(record: logging.LogRecord) -> bool:
-    """Turns the hundreds of lines that Dynamo logs for a failure into one."""
+    """Dynamo's advice is not for our users, and its hundreds of lines on a failure become one."""
     if not ((watch := current.watch) and watch.trace) or record.levelno < logging.WARNING:
         return True
     # It failed before or after the trace, so there are no guards.
-    if record.name == dynamo.LOGGERS[0] and record.exc_info and (error := record.exc_info[1]):
+    if record.name == dynamo.FAILURES_LOGGER and record.exc_info and (error := record.exc_info[1]):
         watch.fail(error)
         watch.trace.is_last = True
     return False

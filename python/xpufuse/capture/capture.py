@@ -2,7 +2,6 @@
 
 import sys
 import types
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -13,12 +12,12 @@ import torch
 from torch import nn
 
 from xpufuse.capture import dynamo
+from xpufuse.capture.alarm import warn_of_failure
 from xpufuse.capture.backend import xpufuse
 from xpufuse.capture.cache_misses import on_cache_miss
 from xpufuse.capture.checkpoints import oldest_graph_first
 from xpufuse.capture.private_code import PrivateCode
 from xpufuse.capture.traces import ABANDONED, Abandoned, History, Watch, current
-from xpufuse.errors import FallbackWarning
 from xpufuse.graph.settings import Settings
 from xpufuse.runtime.torch_internals import is_recomputed
 
@@ -101,9 +100,8 @@ class Capture:
             current.watch = outer
             if watch.cleanup:
                 watch.cleanup.close()
-        if watch.failure:  # Its parts may fail alike, and Python shows each text once.
-            message = f"optimize: part of the model runs unchanged: {watch.failure}"
-            warnings.warn(message, FallbackWarning, stacklevel=1)
+        if watch.failure:
+            warn_of_failure(module, watch.failure)
         return result
 
     def _compile(self) -> Any:

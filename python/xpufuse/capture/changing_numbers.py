@@ -82,7 +82,7 @@ def _ignores_floats(target: Any) -> bool:
     return is_torchs and not qualified_name(target) and not name.startswith(_SIZED_BY_FLOATS)
 
 
-def _present_value(number: SymFloat) -> Any:
+def _present_value(number: Any) -> Any:
     if number.node.hint is None:  # It is read from a tensor.
         return number
     # This does get a guard: a dropout of nothing returns its very input.

@@ -15,14 +15,17 @@ from torch._dynamo.bytecode_transformation import create_call_function, create_i
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.variables import functions, higher_order_ops, misc, tensor, user_defined
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.constant import ConstantVariable
 from torch._higher_order_ops.wrap import TagActivationCheckpoint
 from torch._subclasses import fake_tensor
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
+_native = torch._C._dynamo.eval_frame
 Unsupported, ObservedException = exc.Unsupported, exc.ObservedException
 Restart, SkipFrame = exc.RestartAnalysis, exc.SkipFrame
 # Dynamo's errors for code that it declines, and for an operator that raises on its examples.
@@ -33,9 +36,13 @@ real_tensors = fake_tensor.unset_fake_temporarily
 generate_code = _LazyGraphModule.force_recompile
 divide_checkpoint_options: Any = TagActivationCheckpoint.divide_kwargs
 # Whether the latest graph is tried first. It returns the setting that it replaces.
-set_latest_first = getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", lambda _: None)
+set_latest_first = getattr(_native, "_set_lru_cache", lambda _: None)
 
-LOGGERS = convert_frame.__name__, fake_tensor.__name__
+FAILURES_LOGGER = convert_frame.__name__
+LOGGERS = (
+    fake_tensor.__name__,
+    *(each for each in [*sys.modules] if each.startswith("torch._dynamo.")),
+)
 RECOMPILE_LIMIT = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
 TOTAL_LIMIT = f"accumulated_{RECOMPILE_LIMIT}"
 # The attribute that torch.compiler.disable gives a function.
@@ -108,7 +115,7 @@ def compiled(function: Any, backend: Callable[..., Any], on_cache_miss: Callable
     convert it."""
 
     class Callback(convert_frame.CatchErrorsWrapper):
-        def __call__(self, frame: Any, *args: Any) -> Any:  # type: ignore[override]
+        def __call__(self, frame: Any, *args: Any) -> Any:
             return on_cache_miss(frame.f_code, partial(super().__call__, frame, *args))
 
     context: Any = eval_frame.optimize(backend)
@@ -118,15 +125,15 @@ def compiled(function: Any, backend: Callable[..., Any], on_cache_miss: Callable
 
 
 def graphs_on(code: CodeType) -> int:
-    return len(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code))
+    return len(_native._debug_get_cache_entry_list(code))
 
 
 def drop_graphs(code: CodeType) -> None:
     """Each is also a global until its generated code goes, which a stored traceback may keep."""
-    for entry in torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code):
+    for entry in _native._debug_get_cache_entry_list(code):
         if entry.code in utils.CleanupManager.instance:
             utils.CleanupManager.instance._remove_id(id(entry.code))
-    torch._C._dynamo.eval_frame.reset_code(code)
+    _native.reset_code(code)
     ContinueExecutionCache.cache._remove_id(id(code))
 
 
@@ -153,8 +160,8 @@ def _untraced_for_now() -> Any:
     Before torch 2.7 there is none."""
     if not hasattr(types, "ConvertFrameReturn"):
         return None
-    skip = types.FrameAction.SKIP
-    return types.ConvertFrameReturn(types.FrameExecStrategy(skip, skip), apply_to_code=False)
+    skip = _native._FrameAction.SKIP
+    return types.ConvertFrameReturn(_native._FrameExecStrategy(skip, skip), apply_to_code=False)
 
 
 UNTRACED_FOR_NOW = _untraced_for_now()
@@ -169,19 +176,20 @@ def verdict_on_shared(code: CodeType) -> Any:
 
 
 @contextmanager
-def sizes_seen_in(sizes: dict[Any, Any]) -> Iterator[None]:
-    """Dynamo tells the sizes that vary from one table for the whole process, by file and line.
-    Within the block, it uses this one. Torch 2.5 keeps them on the code."""
-    if (pgo := sys.modules.get("torch._dynamo.pgo")) is None:
-        yield
-        return
-    with convert_frame.compile_lock:
-        shared, pgo._CODE_STATE = pgo._CODE_STATE, defaultdict(pgo.CodeState, sizes)  # type: ignore[attr-defined]
+def set_up(settings: dict[str, Any], sizes: dict[Any, Any]) -> Iterator[None]:
+    """Dynamo's settings, and its table of the sizes that it has seen at each file and line, are
+    for the whole process. Within the block it uses these, and no other thread compiles."""
+    pgo: Any = sys.modules.get("torch._dynamo.pgo")
+    with convert_frame.compile_lock, configured(settings):
+        if pgo is None:  # Torch 2.5 keeps the sizes on the code.
+            yield
+            return
+        shared, pgo._CODE_STATE = pgo._CODE_STATE, defaultdict(pgo.CodeState, sizes)
         try:
             yield
         finally:
             sizes.update(pgo._CODE_STATE)
-            pgo._CODE_STATE = shared  # type: ignore[attr-defined]
+            pgo._CODE_STATE = shared
 
 
 def are_side_effects_allowed(frame: Any) -> bool:
@@ -257,8 +265,16 @@ def is_fixed(variable: Any) -> bool:
     )
 
 
-def value_behind(variable: Any) -> Any:
-    """The object that it stands for. Anything else stands for itself."""
-    if not isinstance(variable, VariableTracker):
-        return variable
-    return getattr(variable := variable.realize(), "value", variable)
+def attribute_of(frame: Any, item: Any, name: str) -> Any:
+    """The variable for an attribute in an object's __dict__, with a guard on it."""
+    stored = frame.output.side_effects.store_attr_mutations.get(item, {})
+    if name in stored:
+        return stored[name]
+    return VariableBuilder(frame, AttrSource(item.source, name))(vars(item.value)[name]).realize()
+
+
+def are_the_same(first: Any, second: Any) -> bool:
+    """Whether two variables are sure to stand for one object, or for equal constants."""
+    first, second = first.realize(), second.realize()
+    are_constants = isinstance(first, ConstantVariable) and isinstance(second, ConstantVariable)
+    return first is second or (are_constants and repr(first.value) == repr(second.value))

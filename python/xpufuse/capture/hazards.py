@@ -112,11 +112,9 @@ def why_not_checkpoint(args: list[Any], options: dict[str, Any]) -> str | None:
 
 def why_not_stores(stores: Iterable[tuple[Any, Any]]) -> str | None:
     """Takes the first and last values of each attribute that a checkpoint's function has set."""
-    for before, after in (map(dynamo.value_behind, each) for each in stores):
-        is_alike = type(before) is type(after) and type(before) in (int, float, str)
-        if not (before is after or (is_alike and before == after)):
-            return "a checkpoint's function changes an object outside it"
-    return None
+    if all(dynamo.are_the_same(*each) for each in stores):
+        return None
+    return "a checkpoint's function changes an object outside it"
 
 
 def why_not_operator(frame: Any, target: Any, args: Any, has_side_effects: bool) -> str | None:

@@ -155,11 +155,11 @@ def _side_effect(watch: Watch, frame: Any, call: Callable[[], Any], _: Any, item
 
 def _store(watch: Watch, frame: Any, call: Callable[[], Any], /, *args: Any, **_: Any) -> Any:
     """A checkpoint's function may set an attribute for a while, as a context variable does."""
-    effects, item, name, value = args[:4]
+    item, name, value = args[1:4]
     attributes = getattr(getattr(item, "value", None), "__dict__", ())
     if not watch.trace.stores or item.source is None or name not in attributes:
         return call()
-    before = effects.store_attr_mutations.get(item, {}).get(name, attributes[name])
+    before = dynamo.attribute_of(frame, item, name)
     for stores in watch.trace.stores:
         stores[id(item), name] = stores.get((id(item), name), (before,))[0], value
     with dynamo.side_effects_allowed(frame):
@@ -178,11 +178,11 @@ def _operator(watch: Watch, frame: Any, call: Callable[[], Any], /, *node: Any, 
 def _checkpoint(watch: Watch, frame: Any, call: Callable[[], Any], *args: Any) -> Any:
     """Dynamo is off inside a checkpoint that is in no graph, so only parts are fused there."""
     reason = hazards.why_not_checkpoint(*args[-2:])
-    watch.trace.stores.append(stores := {})
+    watch.trace.stores.append({})
     try:
         if reason is None:
             result = call()
-            if (reason := hazards.why_not_stores(stores.values())) is None:
+            if (reason := hazards.why_not_stores(watch.trace.stores[-1].values())) is None:
                 return result
     except (Unsupported, ObservedException) as error:
         reason = f"a checkpoint's function cannot be traced: {reasons.in_one_line(str(error))}"
