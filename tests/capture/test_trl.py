@@ -2,12 +2,14 @@
 
 import math
 import sys
+import warnings
 
 import pytest
 import torch
 from judging import DEVICE, kernels_of
 
 import xpufuse
+from xpufuse import llm
 from xpufuse.capture.forward import settings_of
 from xpufuse.errors import FallbackWarning
 from xpufuse.runtime.autocast import autocast_dtype
@@ -133,6 +135,12 @@ def test_only_the_labelled_tokens_are_scored(batch, uncaptured, operator_calls):
     ((target, _),), labels = operator_calls, batch["labels"]
     assert torch.equal(target[target != -100], labels[labels != -100])
     assert out.entropy is None
+
+
+def test_a_quantized_output_layer(batch, uncaptured):
+    stock, model = (scored(llm.optimize(tiny(), weights="int8")) for _ in range(2))
+    assert uses_our_operator(xpufuse.optimize(model), batch)
+    torch.testing.assert_close(model(**batch).log_probs, stock(**batch).log_probs)
 
 
 def test_other_models_and_restored_ones_are_left_to_trl(batch, uncaptured):
@@ -261,6 +269,7 @@ def logs_of(trainer):
 def test_a_trainer_logs_what_stock_logs(method, is_optimized_first, trainer_of, request):
     if method is grpo:  # Each step of so short a model's generation would be traced.
         request.getfixturevalue("uncaptured")
+        warnings.filterwarnings("ignore", ".*FLOPs captured")
     stock = logs_of(trainer_of(method))
     if is_optimized_first:
         trainer = trainer_of(method, xpufuse.optimize)

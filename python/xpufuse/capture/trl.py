@@ -22,6 +22,7 @@ from xpufuse import functional
 from xpufuse.capture.entries import Optimized
 from xpufuse.capture.forward import detach, region_of
 from xpufuse.errors import FallbackWarning
+from xpufuse.ops.quantized.linear import Quantized
 from xpufuse.runtime.autocast import autocast_dtype
 from xpufuse.runtime.backends import backend_info
 from xpufuse.runtime.eligibility import why_not_plain
@@ -118,6 +119,7 @@ def _suits_us(args: tuple[Any, ...]) -> bool:
         return False
     x, weight, bias, _, temperature, _, softcap, scale, outputs, *others = args
     dtypes = {each.dtype for each in (x, weight, bias) if each is not None}
+    weight = weight.scales if isinstance(weight, Quantized) else weight
     return (
         all(each is None for each in others)
         and all(map(_is_positive, (temperature, scale, 1 if softcap is None else softcap)))
@@ -133,6 +135,7 @@ def _results(
     args: tuple[Any, ...], caller: Mapping[str, Any], dtype: torch.dtype | None
 ) -> tuple[Tensor | None, ...]:
     x, weight, bias, targets, temperature, _, softcap, scale, outputs, *_ = args
+    weight = weight.dequantize() if isinstance(weight, Quantized) else weight
     targets = _with_ignored(targets, caller.get("labels"))
     narrows = dtype is not None and not caller.get("cast_lm_head_to_fp32")
     with torch.autocast(x.device.type, dtype) if narrows else nullcontext():
