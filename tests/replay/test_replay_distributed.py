@@ -92,7 +92,9 @@ def test_fsdp2(monkeypatch, reshard_after_forward, is_checkpointed):
             yield out.detach().cpu(), [each.to_local().cpu() for each in grads.values()]
 
     counts = compare(CHECKPOINTED if is_checkpointed else SHARDED, script)
-    if is_checkpointed:
-        assert counts["backward"] > counts["forward"] > 1 or torch.__version__ < "2.8"
-    else:
+    if not is_checkpointed:
         assert counts["forward"] == counts["backward"] > 1
+    elif torch.__version__ >= "2.8":
+        # On a GPU the weights are gathered to several addresses, which each pass must see repeat.
+        assert min(counts["forward"], counts["backward"]) > 1
+        assert DEVICE != "cpu" or counts["backward"] == 2 * counts["forward"]
