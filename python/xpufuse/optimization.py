@@ -11,6 +11,7 @@ from xpufuse.errors import ArgumentError
 from xpufuse.graph.settings import Settings
 from xpufuse.optim import in_backward
 from xpufuse.optim.adoption import adopt, release, unwrapped
+from xpufuse.runtime.private_names import warn_if_unsupported
 
 if TYPE_CHECKING:
     from xpufuse.capture.explanation import Explanation
@@ -56,7 +57,8 @@ def optimize(
     from xpufuse.capture.forward import Forward, detach
 
     module = _checked(model, optimizer, dtype, step_in_backward)
-    if optimizer is not None:
+    is_supported = not warn_if_unsupported()
+    if optimizer is not None and is_supported:
         if step_in_backward:
             in_backward.enable(model, optimizer)
         else:
@@ -64,7 +66,9 @@ def optimize(
         adopt(optimizer)
     settings = Settings(channels_last, fold_batch_norm, step_in_backward, keep_logits)
     detach(module)
-    (forward := Forward(module, settings, None if dtype == torch.float32 else dtype)).install()
+    forward = Forward(module, settings, None if dtype == torch.float32 else dtype)
+    if is_supported or forward.dtype:
+        forward.install()
     if forward.region:
         forward.region.optimized.ledger.expect_training(module, optimizer and unwrapped(optimizer))
     return model if optimizer is None else (model, optimizer)
@@ -113,7 +117,7 @@ def _checked(
         )
     if step_in_backward and optimizer is None:
         raise ArgumentError("optimize: step_in_backward needs the optimizer")
-    if not dynamo.is_supported():
+    if not warn_if_unsupported() and not dynamo.is_supported():
         raise RuntimeError(
             f"optimize: torch {torch.__version__} cannot capture a model on Python "
             f"{platform.python_version()}; use a newer torch or an older Python"

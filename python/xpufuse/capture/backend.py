@@ -11,6 +11,7 @@ from xpufuse.capture.replay.partition import partition
 from xpufuse.capture.rewriting import rewrite
 from xpufuse.capture.running import run
 from xpufuse.graph.settings import Settings
+from xpufuse.runtime.private_names import warn_if_unsupported
 
 
 def xpufuse(
@@ -18,6 +19,10 @@ def xpufuse(
 ) -> Callable[..., Any]:
     """`options` are the fields of Settings."""
     settings = Settings(**options or {})
+    if warn_if_unsupported():
+        if any(module.children()):  # As it is, a checkpoint would draw other random numbers.
+            raise dynamo.SkipFrame
+        return module.forward
     with dynamo.real_tensors():  # Formulas are recognised by real values.
         rewrite(module, settings)
         partition(module, settings)

@@ -16,9 +16,8 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from xpufuse.runtime.torch_internals import FORWARD_CALLERS
+from xpufuse.runtime.torch_internals import FORWARD_CALLERS, REPLICATE
 
-_REPLICATE = "_replicate_for_data_parallel"
 _HELD_ONCE = 2  # By a dictionary, and as the argument of getrefcount.
 
 
@@ -48,7 +47,7 @@ class BoundForward:
             module = self._reference()
             # Nothing announces that a __dict__ is copied, but the copy holds our method too. Only
             # then is it worth a look at whose call this is.
-            holders = sys.getrefcount(self._attributes.get(_REPLICATE))
+            holders = sys.getrefcount(self._attributes.get(REPLICATE))
             if holders != _HELD_ONCE or self._was_removed:
                 caller = sys._getframe(1)
                 called = caller.f_locals["self"] if id(caller.f_code) in FORWARD_CALLERS else None
@@ -67,7 +66,7 @@ class BoundForward:
             return None
         if found._reference() is module:
             return found
-        if not found._is_behind(attributes.get(_REPLICATE)):
+        if not found._is_behind(attributes.get(REPLICATE)):
             return None  # As after `module.forward = other.forward`.
         found._remove_from(attributes)
         own = found.copy_for(module)
@@ -77,7 +76,7 @@ class BoundForward:
     @classmethod
     def within(cls, module: nn.Module) -> Self | None:
         """The module's own, even if a trainer has since put a forward of its own around it."""
-        buried = getattr(vars(module).get(_REPLICATE), "__self__", None)
+        buried = getattr(vars(module).get(REPLICATE), "__self__", None)
         is_own = isinstance(buried, cls) and buried._reference() is module
         return cls.of(module) or (buried if is_own else None)
 
@@ -94,7 +93,7 @@ class BoundForward:
         if module is not None and BoundForward.within(module) is not self:
             attributes = vars(module)
             self.previous = attributes.get("forward")
-            attributes.update({"forward": self, _REPLICATE: getattr(self, _REPLICATE)})
+            attributes.update({"forward": self, REPLICATE: self._replicate_for_data_parallel})
 
     def uninstall(self) -> None:
         self.is_active = False
@@ -127,7 +126,7 @@ class BoundForward:
     def _replicate_for_data_parallel(self) -> nn.Module:
         """DataParallel's replica, which is without its parameters as yet."""
         module = self.module
-        replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+        replica: nn.Module = getattr(type(module), REPLICATE)(module)
         BoundForward.of(replica)
         return replica
 

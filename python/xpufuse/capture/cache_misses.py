@@ -17,22 +17,28 @@ def on_cache_miss(code: CodeType, convert: Callable[[], Any]) -> Any:
     """Dynamo has no code for this call of a function. The result tells it what to run."""
     watch = cast(Watch, current.watch)
     history, untraced = watch.history, dynamo.UNTRACED_FOR_NOW
-    if not history.code.claim(code) and untraced:
-        return dynamo.verdict_on_shared(code)
-    outer, watch.trace = watch.trace, Trace(code, code is history.entry)
+    outer, mode = watch.trace, (id(code), watch.module.training, torch.is_grad_enabled())
     try:
-        mode = id(code), watch.module.training, torch.is_grad_enabled()
+        if not history.code.claim(code) and untraced:
+            return dynamo.verdict_on_shared(code)
+        watch.trace = Trace(code, code is history.entry)
         if mode not in history.closed and _has_room(watch):
             verdict = _converted(watch, convert)
             if watch.trace.is_last:
                 history.closed.add(mode)
             if dynamo.guarded_code(verdict) or not watch.trace.is_last:
                 return verdict
-        if watch.trace.is_entry:
-            raise Abandoned
-        return untraced
+    except (AttributeError, TypeError) as error:  # This Dynamo is not as we know it.
+        if not watch.config["suppress_errors"]:
+            raise
+        watch.trace = Trace(code, code is history.entry)
+        watch.fail(error)
+        history.closed.add(mode)
     finally:
         watch.trace = outer
+    if code is history.entry:
+        raise Abandoned
+    return untraced
 
 
 def _has_room(watch: Watch) -> bool:

@@ -7,6 +7,7 @@ from torch import nn
 
 from xpufuse.capture.flops import Flops
 from xpufuse.capture.tally import IDLE, ONE_TOKEN, CallKind, Tally
+from xpufuse.runtime.torch_internals import Convolution, has_met_dynamo
 
 if TYPE_CHECKING:
     from xpufuse.capture.regions import Region
@@ -21,7 +22,7 @@ class Member(NamedTuple):
 
     @property
     def is_layer(self) -> bool:
-        return isinstance(self.module, nn.Linear | nn.modules.conv._ConvNd)
+        return isinstance(self.module, nn.Linear | Convolution)
 
     @property
     def is_uncaptured(self) -> bool:
@@ -38,8 +39,7 @@ class Member(NamedTuple):
     @property
     def is_traced(self) -> bool:
         """Whether Dynamo has met its parameters. If we have not, a torch.compile has."""
-        marked = (hasattr(each, "_dynamo_static_input_type") for each in self.module.parameters())
-        return any(marked)
+        return any(map(has_met_dynamo, self.module.parameters()))
 
 
 def members(model: nn.Module) -> list[Member]:

@@ -22,7 +22,7 @@ def restore_checkpoints(module: GraphModule, rewrite: Callable[[GraphModule], No
         body: GraphModule = getattr(module, node.args[0].target)
         rewrite(body)
         options, node.kwargs = dynamo.divide_checkpoint_options(node.kwargs)
-        options["context_fn"] = body.meta.get("_checkpoint_context_fn", noop_context_fn)
+        options["context_fn"] = body.meta.get(dynamo.CHECKPOINT_CONTEXT, noop_context_fn)
         options["use_reentrant"] = False
         node.target = _checkpointed(options, [_is_state(each) for each in node.args[1:]])
         node.meta["checkpointed"] = body

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import skip_code
 from torch.nn.utils.parametrize import ParametrizationList
 
 from xpufuse.capture import dynamo, regions, tracing
@@ -22,15 +21,15 @@ from xpufuse.capture.regions import Region
 from xpufuse.capture.structure import has_layers, is_callable, kind_of, repeated_blocks
 from xpufuse.graph.settings import Settings
 from xpufuse.runtime.torch_internals import (
+    CALL,
     CALL_SLOT,
     FORWARD_CALLERS,
     SLOT_CALLER,
     call_slot_with_hooks,
     is_recomputed,
     is_replica,
+    set_frame_callback,
 )
-
-set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
 # Dynamo cannot trace the first, and the second is called to read a weight.
 _LEFT_ALONE = torch.jit.ScriptModule, ParametrizationList
@@ -106,37 +105,40 @@ class Entry:
         module: Any = self._reference()
         if torch.compiler.is_dynamo_compiling():
             if _is_traced_for_a_copy():
-                torch._dynamo.graph_break()
-            return module._call_impl(*args, **kwargs)
+                dynamo.graph_break()
+            return getattr(module, CALL)(*args, **kwargs)
         caller = sys._getframe(1)
         if id(caller.f_code) in FORWARD_CALLERS:
             return self.region.run(module, vars(module).get("forward"), args, kwargs)
         called = caller.f_locals["self"] if caller.f_code is SLOT_CALLER else module
         # After a graph break, Dynamo is waiting to compile the next function that starts.
-        compiler = set_eval_frame(None)
+        compiler = set_frame_callback(None)
         try:
             if (
                 (compiler and tracing.current.watch is None)
                 or (regions.current.is_unchanged and not is_recomputed())
                 or (called is not module and (is_replica(called) or not Entry.of(called)))
             ):
-                set_eval_frame(compiler)
-                return called._call_impl(*args, **kwargs)
+                set_frame_callback(compiler)
+                return getattr(called, CALL)(*args, **kwargs)
             return call_slot_with_hooks(called, *args, **kwargs)
         finally:
-            set_eval_frame(compiler)
+            set_frame_callback(compiler)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For the modules that copy or pickle their whole __dict__."""
         return type(None), ()
 
 
-skip_code(Entry.__call__.__code__)
+dynamo.never_trace(Entry.__call__.__code__)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_traced_for_a_copy() -> bool:
     """Traced code cannot see its caller, so this asks Dynamo."""
-    frame = dynamo.root_frame().output.current_tx
-    entry, module = (each.symbolic_locals["self"].value for each in (frame, frame.parent))
+    try:
+        frame = dynamo.root_frame().output.current_tx
+        entry, module = (each.symbolic_locals["self"].value for each in (frame, frame.parent))
+    except AttributeError:  # A graph break is right in either case.
+        return True
     return entry._reference() is not module

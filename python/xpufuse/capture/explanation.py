@@ -19,6 +19,8 @@ from xpufuse.capture.notes import listed, notes_on, show, table
 from xpufuse.capture.running import graphs_run_by
 from xpufuse.graph.settings import Settings
 from xpufuse.recording import Call, record
+from xpufuse.runtime.private_names import warn_if_unsupported, why_unsupported
+from xpufuse.runtime.torch_internals import Convolution, own_parameters
 
 _SKIPS_CAPTURE = tally.GLOBAL_HOOK, tally.DISPATCH_MODE, tally.TRACED
 
@@ -69,6 +71,8 @@ def _table(title: str, entries: list[Entry]) -> Table:
 
 def observed(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Explanation:
     """The model is optimized for this call, whether or not it was before."""
+    if warn_if_unsupported():
+        return Explanation(notes=[f"The model runs unchanged, because {why_unsupported()}."])
     with ExitStack() as undo:
         if settings_of(model) is None:
             regions = {own: own.region for own in map(Forward.within, model.modules()) if own}
@@ -112,8 +116,7 @@ class Observer:
         self.unseen = {
             id(layer.weight)
             for layer in model.modules()
-            if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd)
-            and "weight" in layer._parameters
+            if isinstance(layer, nn.Linear | Convolution) and "weight" in own_parameters(layer)
         }
 
     def __call__(self, module: GraphModule, *args: Any) -> Any:

@@ -10,12 +10,13 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from xpufuse.runtime.flop_marks import BEGIN, END, RAISED, counters, mark
+from xpufuse.runtime.torch_internals import set_profiled
 
 _BACKWARD = "autograd::engine::evaluate_function"
 _BEGIN_GRAPH, _END_GRAPH = f"{BEGIN} graph", f"{END} graph"
@@ -74,14 +75,15 @@ class Counter:
     def __init__(self, flops: Flops) -> None:
         self.flops = flops
         self.replayable: dict[int, _GraphCall] = {}
-        # Whether a graph may have been replayed whose FLOPs are not known.
+        # Whether a graph may have been replayed whose FLOPs are not known, or a trace counted.
         self.has_gaps = False
 
     @contextmanager
     def marking(self) -> Iterator[None]:
         counters.append(self)
         try:
-            with _blind_to_tracing():
+            with _blind_to_tracing() as is_blind:
+                self.has_gaps |= not is_blind
                 yield
         finally:
             counters.remove(self)
@@ -165,26 +167,22 @@ def matters(name: str) -> bool:
 
 
 @contextmanager
-def _blind_to_tracing() -> Iterator[None]:
-    """Dynamo runs each operator on tensors without data, which a profiler would record too."""
-    from torch._dynamo.callback import callback_handler as handler
+def _blind_to_tracing() -> Iterator[bool]:
+    """Dynamo runs each operator on tensors without data, which a profiler would record too. Gives
+    whether this torch lets us leave those out."""
+    from xpufuse.capture import dynamo
 
+    if not (dynamo.ANNOUNCES_TRACES and set_profiled):
+        yield False
+        return
     thread = threading.get_ident()
 
-    def switch(is_on: bool) -> Callable[..., None]:
-        def callback(*_: object) -> None:
-            if threading.get_ident() == thread:
-                torch._C._autograd._enable_record_function(is_on)
+    def switch(is_on: bool, *_: object) -> None:
+        if threading.get_ident() == thread:
+            set_profiled(is_on)
 
-        return callback
-
-    pause, resume = switch(False), switch(True)
-    handler.register_start_callback(pause)
-    handler.register_end_callback(resume)
     try:
-        yield
+        with dynamo.around_traces(partial(switch, False), partial(switch, True)):
+            yield True
     finally:
-        resume()
-        with suppress(ValueError):  # Resetting Dynamo has removed them.
-            handler.remove_start_callback(pause)
-            handler.remove_end_callback(resume)
+        switch(True)

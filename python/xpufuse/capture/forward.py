@@ -15,6 +15,7 @@ from xpufuse.capture.capture import run_own_code
 from xpufuse.capture.entries import Entry, Optimized
 from xpufuse.capture.regions import Region, in_dtype
 from xpufuse.graph.settings import Settings
+from xpufuse.runtime.private_names import warn_if_unsupported
 from xpufuse.runtime.torch_internals import is_replica
 
 
@@ -29,7 +30,9 @@ class Forward(BoundForward):
         self.region = self._new_region(module)
 
     def _new_region(self, module: nn.Module) -> Region | None:
-        return self.settings and Region(Optimized(module, self.settings, self.dtype), is_root=True)
+        if warn_if_unsupported() or self.settings is None:
+            return None
+        return Region(Optimized(module, self.settings, self.dtype), is_root=True)
 
     def install(self) -> None:
         super().install()

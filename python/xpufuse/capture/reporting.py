@@ -11,6 +11,7 @@ from xpufuse.capture.census import Member, flops_of, members
 from xpufuse.capture.notes import listed, notes_on, segments_of, show, sites_of, table
 from xpufuse.optim.fused_optimizer import FusedOptimizer
 from xpufuse.optim.stepping import objections_to_group
+from xpufuse.runtime.private_names import warn_if_unsupported, why_unsupported
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,13 @@ class Report:
     # None if optimize() was given no optimizer.
     has_fused_step: bool | None = None
     notes: list[str] = field(default_factory=list)
+    # What this torch lacks, if that keeps every model from being optimized.
+    unsupported: str | None = None
 
     @property
     def summary(self) -> str:
+        if self.unsupported:
+            return f"{self.model} runs unchanged, because {self.unsupported}."
         if not self.is_optimized:
             return f"{self.model} is not optimized. Call xpufuse.optimize(model) before training."
         if not self.was_called:
@@ -84,6 +89,8 @@ def _row(group: RegionGroup) -> tuple[object, ...]:
 
 def gather(model: nn.Module) -> Report:
     found = members(model)
+    if warn_if_unsupported():
+        return Report(type(model).__name__, unsupported=why_unsupported())
     tallies = [each.region.tally for each in found]
     report = Report(type(model).__name__, bool(found), any(each.calls for each in tallies))
     flops = flops_of(kind for each in tallies for kind in [*each.kinds.values()])

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from xpufuse.graph.passes.embeddings import is_worth_pooling
 from xpufuse.runtime.backends.device_graphs import GRAPH_CLASSES
+from xpufuse.runtime.torch_internals import is_sharded
 
 # A stack with fewer blocks, or with fewer parameters in all, is quick to capture whole.
 FEWEST_BLOCKS = 3
@@ -30,12 +31,12 @@ class Structure(NamedTuple):
 def structure_of(module: nn.Module) -> Structure:
     _, *inner = modules = list(module.modules())
     blocks = {block for each in modules for block in repeated_blocks(each)}
-    is_sharded = any(hasattr(each, "_get_fsdp_state") for each in inner)
+    has_shards = any(map(is_sharded, inner))
     last = next((each for each in reversed(inner) if type(each).forward is nn.Linear.forward), None)
     is_stacked = any(each is last for block in blocks for each in block.modules())
     has_only_blocks = all(each in blocks for each in callable_children(module) if has_layers(each))
-    is_short_stack = has_only_blocks and not is_sharded and _is_short_on_a_gpu(module)
-    return Structure(bool(blocks) or is_sharded, None if is_stacked else last, is_short_stack)
+    is_short_stack = has_only_blocks and not has_shards and _is_short_on_a_gpu(module)
+    return Structure(bool(blocks) or has_shards, None if is_stacked else last, is_short_stack)
 
 
 def _is_short_on_a_gpu(module: nn.Module) -> bool:

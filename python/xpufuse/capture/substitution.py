@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from xpufuse import functional
 from xpufuse.capture import dynamo
+from xpufuse.runtime.private_names import why_unsupported
 
 _OUR_BACKENDS = ("xpufuse", "ipex")
 
@@ -16,7 +17,12 @@ _OUR_BACKENDS = ("xpufuse", "ipex")
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_wanted() -> bool:
     """Whether the trace under way is for another compiler, in a Dynamo that can trace a mode."""
-    return torch.__version__ >= "2.6" and dynamo.backend_name() not in _OUR_BACKENDS
+    if torch.__version__ < "2.6" or why_unsupported():
+        return False
+    try:
+        return dynamo.backend_name() not in _OUR_BACKENDS
+    except AttributeError:
+        return False
 
 
 class Substitution(TorchFunctionMode):

@@ -16,6 +16,7 @@ from xpufuse.capture import dynamo, hazards, reasons
 from xpufuse.capture.changing_numbers import with_any_floats
 from xpufuse.capture.dynamo import ObservedException, Unsupported
 from xpufuse.capture.traces import ABANDONED, Abandoned, Watch, current
+from xpufuse.runtime.private_names import why_unsupported
 
 __all__ = ["current"]
 
@@ -26,6 +27,8 @@ _MOVES = "POP_TOP", "LOAD_CONST", "LOAD_FAST", "STORE_FAST"
 
 def _wrap(place: tuple[Any, str], around: Callable[..., Any]) -> None:
     """`around` gets the watch, the innermost frame, the call itself and then its arguments."""
+    if why_unsupported():
+        return
     method = getattr(*place)
 
     @functools.wraps(method)

@@ -11,15 +11,18 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import profiler
 
 from xpufuse import recording
 from xpufuse.capture.flops import CONVOLUTION, Counter, Event, Flops, Shapes, matters
 from xpufuse.recording import Call
 from xpufuse.runtime.eligibility import why_transformed
-from xpufuse.runtime.torch_internals import fake_mode, is_profiling
-
-_autograd: Any = torch.autograd
+from xpufuse.runtime.torch_internals import (
+    PROFILER_START,
+    fake_mode,
+    is_profiling,
+    is_thread_profiled,
+    start_thread_profiler,
+)
 
 # One call at a time is watched.
 _lock = threading.Lock()
@@ -48,7 +51,7 @@ def watch(run: Callable[[], Any]) -> tuple[Any, Sample | None]:
 
 
 def _is_profiled() -> bool:
-    return is_profiling() or _autograd._profiler_enabled()
+    return is_profiling() or is_thread_profiled()
 
 
 class _ThreadProfiler:
@@ -60,19 +63,9 @@ class _ThreadProfiler:
         self._stop = ExitStack()
 
     def __enter__(self) -> None:
-        thread, own = threading.get_ident(), torch._C._profiler
-        on_start: Any
-        try:
-            on_start, disable = (
-                profiler._run_on_profiler_start,
-                _autograd._disable_profiler_legacy,
-            )
-            # It records shapes, and no memory, stacks, FLOPs or modules.
-            options = True, False, False, False, False, own._ExperimentalConfig()
-            config = own.ProfilerConfig(own.ProfilerState.CPU, *options)
-            _autograd._enable_profiler_legacy(config)
-        except (AttributeError, TypeError, RuntimeError):
+        if (disable := start_thread_profiler()) is None:
             return
+        thread, on_start = threading.get_ident(), getattr(*PROFILER_START)
 
         def give_way() -> None:
             if threading.get_ident() == thread:
@@ -81,8 +74,8 @@ class _ThreadProfiler:
             on_start()
 
         self._stop.callback(lambda: setattr(self, "records", disable()))
-        self._stop.callback(setattr, profiler, "_run_on_profiler_start", on_start)
-        profiler._run_on_profiler_start = give_way
+        self._stop.callback(setattr, *PROFILER_START, on_start)
+        setattr(*PROFILER_START, give_way)
 
     def __exit__(self, *_: object) -> None:
         self._stop.close()

@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from xpufuse.runtime.torch_internals import is_schedulers_wrapper
+
 
 def copy_both(model: nn.Module, optimizer: Optimizer | None) -> tuple[nn.Module, Optimizer | None]:
     """The new optimizer has the old one's groups and state, for the new model's parameters."""
@@ -24,7 +26,7 @@ def copy_both(model: nn.Module, optimizer: Optimizer | None) -> tuple[nn.Module,
     for name in vars(optimizer).keys() - vars(new_optimizer).keys() - {"step"}:
         vars(new_optimizer)[name] = copy.deepcopy(vars(optimizer)[name], copies)
 
-    if hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+    if is_schedulers_wrapper(optimizer.step):
         warnings.warn(
             "ipex.optimize returns a copy of the optimizer, which the existing scheduler does not "
             "reach; make the scheduler afterwards, or pass inplace=True",

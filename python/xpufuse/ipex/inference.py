@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from xpufuse import pickles
+from xpufuse.runtime.torch_internals import own_children
 
 # Exactly these classes: a subclass may use its weight where autocast does not convert the rest.
 _CAST_LAYERS = (
@@ -23,7 +24,7 @@ _CAST_LAYERS = (
 
 def remove_dropout(model: nn.Module) -> None:
     for parent in list(model.modules()):
-        for name, child in list(parent._modules.items()):
+        for name, child in list(own_children(parent).items()):
             if isinstance(child, nn.Dropout) and not parent.training:
                 identity = nn.Identity().eval()
                 # Attention layers read the probability off their dropout.

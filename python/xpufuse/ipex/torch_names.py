@@ -10,6 +10,7 @@ import torch
 from xpufuse.capture import backend, dynamo
 from xpufuse.ipex.frontend import optimize
 from xpufuse.ipex.settings import FP32MathMode, get_fp32_math_mode, set_fp32_math_mode
+from xpufuse.runtime.torch_internals import jit_function
 
 
 def install() -> None:
@@ -25,7 +26,7 @@ def install() -> None:
     sys.modules.setdefault("torch.xpu.amp", vars(torch.xpu)["amp"])
     # IPEX's inference recipe ends with these two, which torch 2.16 has but no longer exports.
     for name in ("trace", "freeze"):
-        if function := getattr(getattr(torch.jit, f"_{name}", None), name, None):
+        if function := jit_function(name):
             vars(torch.jit).setdefault(name, function)
     if "ipex" not in torch.compiler.list_backends():
         dynamo.register_backend(_compile, name="ipex")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from xpufuse.llm.weights import QuantizedWeight
+from xpufuse.runtime.torch_internals import own_parameters
 
 
 class Layer(NamedTuple):
@@ -37,7 +38,7 @@ def linear_layers(module: nn.Module) -> dict[str, Layer]:
     """By name. They include the layers that GPT-2 calls Conv1D."""
     layers = {}
     for name, each in module.named_modules():
-        weight = each._parameters.get("weight")
+        weight = own_parameters(each).get("weight")
         if weight is None or weight.dim() != 2:
             continue
         if isinstance(each, nn.Linear):

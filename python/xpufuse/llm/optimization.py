@@ -16,6 +16,8 @@ from xpufuse.llm.saving import redirect_saving
 from xpufuse.llm.weights import QuantizedWeight
 from xpufuse.ops.quantized.matrix import BITS
 from xpufuse.runtime.eligibility import KERNEL_DTYPES, PLAIN_TYPES
+from xpufuse.runtime.private_names import warn_if_unsupported
+from xpufuse.runtime.torch_internals import own_buffers, unsaved_buffer_names
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -64,7 +66,8 @@ def optimize(
     redirect_saving(model)
     mark_for_kbit_training(model)
     detach(model)
-    install(model)
+    if not warn_if_unsupported():
+        install(model)
     _release_freed_memory()
     return model
 
@@ -131,9 +134,9 @@ def _convert(model: nn.Module, dtype: torch.dtype) -> None:
     kept = [
         (module, name, buffer)
         for module in model.modules()
-        for name, buffer in module._buffers.items()
-        if name in module._non_persistent_buffers_set
+        for name, buffer in own_buffers(module).items()
+        if name in unsaved_buffer_names(module)
     ]
     model.to(dtype)
     for module, name, buffer in kept:
-        module._buffers[name] = buffer
+        setattr(module, name, buffer)

@@ -26,7 +26,7 @@ from xpufuse.ops.quantized.linear import (
     traced_product,
 )
 from xpufuse.runtime.eligibility import KERNEL_DTYPES, PLAIN_TYPES, is_observed
-from xpufuse.runtime.torch_internals import no_subclass_functions
+from xpufuse.runtime.torch_internals import TO_COPY, no_subclass_functions
 
 aten = torch.ops.aten
 _FREEZING = Tensor.requires_grad_, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
@@ -158,7 +158,7 @@ _HANDLERS: dict[object, Callable[..., Any]] = {
     aten.transpose.int: lambda weight, first, second: _view(weight, (first - second) % 2 == 1),
     aten.permute.default: lambda weight, dims: _view(weight, dims[0] % 2 == 1),
     aten.slice.Tensor: _slice,
-    aten._to_copy.default: _to_copy,
+    TO_COPY: _to_copy,
     aten.clone.default: _clone,
     aten.copy_.default: _copy,
     aten.mm.default: partial(_addmm, None),

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from xpufuse.errors import ArgumentError
-from xpufuse.runtime.torch_internals import no_subclass_functions, tree_map_only
+from xpufuse.runtime.torch_internals import (
+    as_subclass,
+    no_subclass_functions,
+    schema_of,
+    tree_map_only,
+    wrapper_subclass,
+)
 
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 # They write to a tensor's memory or hand it out, and no operator's schema shows it.
@@ -25,12 +31,10 @@ class WeightSlice(Tensor):
     @staticmethod
     def __new__(cls: Any, plain: Tensor) -> Any:
         if type(plain) is Tensor:
-            own = Tensor._make_subclass(cls, plain)
+            own = as_subclass(cls, plain)
         else:  # A compiler's stand-in.
             layout = plain.shape, plain.stride(), plain.storage_offset()
-            own = Tensor._make_wrapper_subclass(
-                cls, *layout, dtype=plain.dtype, device=plain.device
-            )
+            own = wrapper_subclass(cls, *layout, dtype=plain.dtype, device=plain.device)
         own.plain = plain
         return own
 
@@ -69,7 +73,7 @@ class WeightSlice(Tensor):
 
 def on_values(func: Any, args: Any, kwargs: Any, kind: type, values_of: Any) -> Any:
     """The operator, with plain values for each tensor of the kind. It may not write to those."""
-    for index, parameter in enumerate(func._schema.arguments):
+    for index, parameter in enumerate(schema_of(func).arguments):
         value = args[index] if index < len(args) else kwargs.get(parameter.name)
         is_written = parameter.alias_info is not None and parameter.alias_info.is_write
         if is_written or func.overloadpacket is torch.ops.aten.set_:

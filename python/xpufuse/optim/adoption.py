@@ -9,6 +9,8 @@ from torch.optim import Optimizer, lr_scheduler
 from xpufuse import pickles
 from xpufuse.optim.adam import Adam, AdamW
 from xpufuse.optim.sgd import SGD
+from xpufuse.runtime.private_names import warn_if_unsupported
+from xpufuse.runtime.torch_internals import hook_step, is_schedulers_wrapper
 
 _given_classes: dict[type, type[Optimizer]] = {each: each._stock for each in (SGD, Adam, AdamW)}
 
@@ -19,7 +21,7 @@ def adopt(optimizer: Optimizer) -> bool:
     It takes PyTorch's SGD, Adam and AdamW, and their subclasses, unless the step was replaced.
     """
     fused = _fused_class(type(unwrapped(optimizer)))
-    return fused is not None and _change_class(optimizer, fused)
+    return not warn_if_unsupported() and fused is not None and _change_class(optimizer, fused)
 
 
 def release(optimizer: Optimizer) -> None:
@@ -39,9 +41,9 @@ def _change_class(wrapper: Optimizer, new: type[Optimizer]) -> bool:
         return False
 
     optimizer.__class__ = new
-    optimizer._patch_step_function()
+    hook_step(optimizer)
     vars(optimizer).pop("step", None)
-    if hasattr(own_step, "_wrapped_by_lr_sched"):
+    if is_schedulers_wrapper(own_step):
         # A scheduler warns without its wrapper. One with no groups makes that, and sets no rate.
         groups, optimizer.param_groups = optimizer.param_groups, []
         lr_scheduler.ConstantLR(optimizer)
@@ -99,6 +101,6 @@ def _without_hooks(step: Any) -> object:
 
 
 def _function_behind(step: Any) -> object:
-    if hasattr(step, "_wrapped_by_lr_sched"):
+    if is_schedulers_wrapper(step):
         return step.__wrapped__
     return getattr(step, "__func__", None)

@@ -24,9 +24,10 @@ class SpentGradient(Tensor):
 
     @staticmethod
     def __new__(cls, parameter: Tensor) -> "SpentGradient":
-        return Tensor._make_wrapper_subclass(
+        spent: SpentGradient = torch_internals.wrapper_subclass(
             cls, parameter.shape, dtype=parameter.dtype, device=parameter.device
         )
+        return spent
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"SpentGradient({list(self.shape)})"

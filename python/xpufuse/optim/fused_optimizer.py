@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from xpufuse.optim.rule import STOCK_STEPS, Rule
 from xpufuse.optim.stepping import step_group
-from xpufuse.runtime.torch_internals import has_step_hooks, is_profiling
+from xpufuse.runtime.torch_internals import is_profiling, may_have_step_hooks
 
 # The attribute of an optimizer that steps in backward.
 EARLY_STEPS = "_xpufuse_early_steps"
@@ -22,7 +22,7 @@ class FusedOptimizer(Optimizer):
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Takes an optional closure, and returns its loss."""
-        is_watched = torch.compiler.is_compiling() or is_profiling() or has_step_hooks(self)
+        is_watched = torch.compiler.is_compiling() or is_profiling() or may_have_step_hooks(self)
         return (_step_with_hooks if is_watched else _step)(self, *args, **kwargs)
 
     # Or PyTorch would wrap it in the hooks again.

@@ -14,6 +14,8 @@ from xpufuse.runtime import backends, deferred_checks
 from xpufuse.runtime.backends import Backend, backend_for
 from xpufuse.runtime.eligibility import MOST_DIMENSIONS, device_type, is_observed, why_not_plain
 from xpufuse.runtime.finite import RETIRED, checked
+from xpufuse.runtime.private_names import warn_if_unsupported
+from xpufuse.runtime.torch_internals import UNSUPPORTED
 from xpufuse.switches import switches
 
 
@@ -103,6 +105,9 @@ def _launch_checked(batch: Batch, parameter: Tensor) -> None:
 
 def _why_not_group(rule: Rule) -> str | None:
     group, optimizer = rule.group, rule.optimizer
+    if UNSUPPORTED:
+        warn_if_unsupported()
+        return UNSUPPORTED
     if is_observed():
         return "a dispatch mode is active"
     if group.get("differentiable"):

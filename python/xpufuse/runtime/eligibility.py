@@ -38,6 +38,8 @@ def why_not_plain(tensors: Iterable[Tensor | None], any_dtype: Sequence[int] = (
 
 def why_transformed() -> str | None:
     """Why the present context needs PyTorch's own operators. Dynamo can trace this."""
+    if torch_internals.UNSUPPORTED:
+        return torch_internals.UNSUPPORTED
     if torch_internals.are_func_transforms_active():
         return "a torch.func transform is active"
     if torch_internals.is_forward_ad_active():

@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from xpufuse.runtime import flop_marks, torch_internals
 from xpufuse.runtime.backends import Backend
+from xpufuse.runtime.private_names import warn_if_unsupported
 from xpufuse.runtime.recorder import record
 from xpufuse.switches import switches
 
@@ -58,6 +59,9 @@ def prepared(
     their addresses, so the caller must drop the function when one moves.
     """
 
+    if torch_internals.UNSUPPORTED:
+        return _unprepared(function)
+
     def lower(*args: Any, **kwargs: Any) -> Any:
         if not torch_internals.has_only_default_device():
             return function(*args, **kwargs)
@@ -83,6 +87,16 @@ def prepared(
     # Dynamo keeps a few compiled forms for each code object, which the functions must not share.
     named: Any = call
     named.__code__ = named.__code__.replace(co_name=call.__name__)
+    return call
+
+
+def _unprepared(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling():
+            warn_if_unsupported()
+        return function(*args, **kwargs)
+
     return call
 
 

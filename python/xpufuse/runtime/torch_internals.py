@@ -1,184 +1,220 @@
-"""Every private name of torch that we use. Dynamo's are in capture/dynamo.py."""
+"""Every private name of torch that we use, the bindings' too. Dynamo's are in capture/dynamo.py."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
-from operator import attrgetter
 from types import CodeType, FunctionType
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor, _ops, nn
-from torch._subclasses import fake_tensor
-from torch.autograd import forward_ad, profiler
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _pytree
-from torch.utils._device import DeviceContext as DeviceContext
+from torch.optim import Optimizer
 
-_C: Any = torch._C
+from xpufuse.runtime.private_names import optional, place, reader, required, why_unsupported
 
-# Dynamo can trace these.
-are_func_transforms_active = torch._C._are_functorch_transforms_active
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-jit_tracing_state = torch._C._get_tracing_state
+Flag = Callable[[], bool]
+Scope = Callable[..., AbstractContextManager[Any]]
 
-add_to_each = torch._foreach_add_
-dispatch_mode_count = torch._C._len_torch_dispatch_stack
-disabled_torch_function = _C._disabled_torch_function_impl
-has_storage = torch._C._has_storage
-is_alias_of = _C._is_alias_of
-is_view = Tensor._is_view
+# Tensors
+
+TensorBase: Any = required("torch._C.TensorBase")
+FakeTensor: Any = required("torch._subclasses.fake_tensor.FakeTensor")
+FakeTensorMode: Any = required("torch._subclasses.fake_tensor.FakeTensorMode")
+as_subclass = required("torch.Tensor._make_subclass")
+wrapper_subclass = required("torch.Tensor._make_wrapper_subclass")
+disabled_torch_function = required("torch._C._disabled_torch_function_impl")
+has_storage: Callable[[Tensor], bool] = required("torch._C._has_storage")
+is_alias_of: Callable[[Tensor, Tensor], bool] = required("torch._C._is_alias_of")
+is_view: Callable[[Tensor], bool] = required("torch.Tensor._is_view", lambda _: False)
 # Whether it is one of the zeros without memory that forward-mode differentiation makes.
-is_zero_tensor = Tensor._is_zerotensor
-multiply_each = torch._foreach_mul
-is_function_mode_enabled = torch._C._is_torch_function_mode_enabled
-no_autocast = torch._C._DisableAutocast
-no_torch_function = torch._C.DisableTorchFunction
-profiler_scope = torch._C._profiler._RecordFunctionFast
-# Of an address, a device and a size. It does not own the memory.
-storage_at = _C._construct_storage_from_data_pointer
-# Of the backward pass that is running.
-backward_number = torch._C._current_graph_task_id
-running_node = torch._C._current_autograd_node
-will_run = torch._C._will_engine_execute_node
-retains_graph = torch._C._autograd._get_current_graph_task_keep_graph
-
-HigherOrderOperator = _ops.HigherOrderOperator
-OperatorBase = _ops.OperatorBase
-OpOverload = _ops.OpOverload
-OpOverloadPacket = _ops.OpOverloadPacket
-FakeTensor, FakeTensorMode = fake_tensor.FakeTensor, fake_tensor.FakeTensorMode
-TensorBase = torch._C.TensorBase
-fake_mode = partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.FAKE)
-function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
-has_kernel = torch._C._dispatch_has_kernel
-no_subclass_functions = torch._C.DisableTorchFunctionSubclass
-storage_identity = _C._storage_address
-tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
-wrapper_subclass = Tensor._make_wrapper_subclass
-
-base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
-is_erased: Callable[[torch.fx.Node], bool] = attrgetter("_erased")
-schema_of: Callable[[OpOverload], torch.FunctionSchema] = attrgetter("_schema")
+is_zero_tensor: Callable[[Tensor], bool] = required("torch.Tensor._is_zerotensor", lambda _: False)
+# The same values, negated only by a flag.
+negated_view: Callable[[Tensor], Tensor] = optional("torch._neg_view", torch.neg)
+base_of: Callable[[Tensor], Tensor | None] = reader("torch.Tensor._base")
 # How many times its memory has been written in place.
-version: Callable[[Tensor], int] = attrgetter("_version")
+version: Callable[[Tensor], int] = reader("torch.Tensor._version")
+# Of an address, a device and a size. It does not own the memory.
+storage_at = required("torch._C._construct_storage_from_data_pointer")
+storage_identity: Callable[[Tensor], int] = required("torch._C._storage_address")
+_native_storage = reader("torch.UntypedStorage._cdata")
+_storage_holders = optional("torch._C._storage_Use_Count")
+_unsafe_view: Callable[..., Tensor] = required("torch.ops.aten._unsafe_view", Tensor.view)
+add_to_each = required("torch._foreach_add_")
+multiply_each = required("torch._foreach_mul")
+required("torch.Tensor._cdata")  # The bindings read it.
 
-_CALL = nn.Module._call_impl.__code__
-# The attribute to which a module's __call__ hands over, if it is set. Copies and pickles drop it.
-CALL_SLOT = "_compiled_call_impl"
-SLOT_CALLER = nn.Module._wrapped_call_impl.__code__
-# A module's call with all its hooks, which runs what is in that slot in place of its forward.
-call_slot_with_hooks = FunctionType(
-    _CALL.replace(co_names=tuple(CALL_SLOT if x == "forward" else x for x in _CALL.co_names)),
-    nn.Module._call_impl.__globals__,
-)
-# The ids of the code that calls a module's forward. With hooks, that is a function in _call_impl.
-FORWARD_CALLERS = {
-    id(each)
-    for each in (_CALL, call_slot_with_hooks.__code__, *_CALL.co_consts)
-    if isinstance(each, CodeType)
-}
-_MODULE_GETATTR = nn.Module.__getattr__
-_top_saved_tensors_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-_sdpa_order = getattr(_C, "_get_sdp_priority_order", list)
 
-AUTOCAST_WIDENS_RMS_NORM = torch._C._dispatch_has_kernel_for_dispatch_key(
-    "aten::rms_norm", "AutocastCUDA"
+def holders_of(tensor: Tensor) -> int | None:
+    """How many tensors share its memory, itself included. An older PyTorch does not say."""
+    if _storage_holders is None:
+        return None
+    return int(_storage_holders(_native_storage(tensor.untyped_storage()))) - 1
+
+
+def has_met_dynamo(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_dynamo_static_input_type")
+
+
+def unviewed(tensor: Tensor) -> Tensor:
+    """The same memory, which autograd does not know as a view."""
+    return untracked_view(tensor) if is_view(tensor) else tensor
+
+
+def untracked_view(tensor: Tensor) -> Tensor:
+    """With a node of its own in autograd's graph, and no reference to the tensor."""
+    return _unsafe_view(tensor, tensor.shape)
+
+
+def _map_only(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
+    """Through tuples, lists and dicts, which is enough for a model's outputs."""
+    inner = partial(_map_only, kind, function)
+    if isinstance(value, dict):
+        value = copy.copy(value)
+        for key in [*value]:
+            value[key] = inner(value[key])
+    elif isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))([*map(inner, value)])
+    return function(value) if isinstance(value, kind) else value
+
+
+tree_leaves: Callable[[Any], list[Any]] = required("torch.utils._pytree.tree_leaves")
+tree_map_only = required("torch.utils._pytree.tree_map_only", _map_only)
+
+# Operators and graphs
+
+HigherOrderOperator: Any = required("torch._ops.HigherOrderOperator")
+OperatorBase: Any = required("torch._ops.OperatorBase")
+OpOverload: Any = required("torch._ops.OpOverload")
+OpOverloadPacket: Any = required("torch._ops.OpOverloadPacket")
+TO_COPY = required("torch.ops.aten._to_copy.default")
+has_kernel: Callable[[str], bool] = required("torch._C._dispatch_has_kernel")
+_has_kernel_for = required("torch._C._dispatch_has_kernel_for_dispatch_key", lambda *_: True)
+AUTOCAST_WIDENS_RMS_NORM: bool = _has_kernel_for("aten::rms_norm", "AutocastCUDA")
+schema_of: Callable[[Any], torch.FunctionSchema] = reader(
+    "torch._ops.OpOverload._schema", torch.ops.aten.add.Tensor
 )
+_name_of = reader("torch._ops.OpOverloadPacket._qualified_op_name", torch.ops.aten.add)
+is_erased: Callable[[torch.fx.Node], bool] = reader(
+    "torch.fx.Node._erased", torch.fx.Graph().placeholder("x")
+)
+
+
+def qualified_name(operator: object) -> str | None:
+    """Such as "aten::add", if it is an operator of the dispatcher."""
+    packet = getattr(operator, "overloadpacket", operator)
+    return _name_of(packet) if isinstance(packet, OpOverloadPacket) else None
+
+
+# Modes and transforms
+
+# Dynamo can trace these three, and is_forward_ad_active().
+are_func_transforms_active: Flag = required("torch._C._are_functorch_transforms_active")
+is_any_autocast_enabled: Flag = required("torch._C._is_any_autocast_enabled", lambda: True)
+jit_tracing_state = required("torch._C._get_tracing_state")
+
+TorchDispatchMode: Any = optional("torch.utils._python_dispatch.TorchDispatchMode", object)
+DeviceContext: Any = required("torch.utils._device.DeviceContext")
+dispatch_mode_count: Callable[[], int] = required("torch._C._len_torch_dispatch_stack", lambda: 0)
+fake_mode = partial(
+    required("torch._C._get_dispatch_mode"), required("torch._C._TorchDispatchModeKey.FAKE")
+)
+function_modes: Callable[[], list[Any]] = required(
+    "torch.overrides._get_current_function_mode_stack"
+)
+is_function_mode_enabled: Flag = required("torch._C._is_torch_function_mode_enabled")
+no_autocast: Scope = required("torch._C._DisableAutocast", nullcontext)
+no_subclass_functions: Scope = required("torch._C.DisableTorchFunctionSubclass")
+no_torch_function: Scope = required("torch._C.DisableTorchFunction")
+# It returns the callback that it replaces.
+set_frame_callback = required("torch._C._dynamo.eval_frame.set_eval_frame")
+_function_mode_count = required("torch._C._len_torch_function_stack", lambda: 0)
+_function_mode_at = required("torch._C._get_function_stack_at", lambda _: None)
+_pop_function_mode = required("torch._C._pop_torch_function_stack")
+_push_function_mode = required("torch._C._push_on_torch_function_stack")
+_no_dispatch_modes = required("torch._C._DisableTorchDispatch")
+_no_func_transforms = required("torch._C._DisableFuncTorch")
+_forward_ad, _LEVEL = place("torch.autograd.forward_ad._current_level", -1)
 
 # What each call gives unless something follows or transforms PyTorch's calls.
 UNWATCHED = (
-    ((torch._C._len_torch_function_stack, ()), 0),
+    ((_function_mode_count, ()), 0),
     ((dispatch_mode_count, ()), 0),
-    ((getattr, (forward_ad, "_current_level")), -1),
+    ((getattr, (_forward_ad, _LEVEL)), -1),
 )
 # The same, for those that show in the thread's dispatch keys.
-UNWATCHED_DISPATCH = ((are_func_transforms_active, ()), False), ((_C._is_tracing, ()), False)
-# What a function mode is shown, though it touches no values.
-METADATA: set[object] = {
-    is_view,
-    is_zero_tensor,
-    torch._fused_sdp_choice,
-    torch._C._set_grad_enabled,
-}
+UNWATCHED_DISPATCH = (
+    ((are_func_transforms_active, ()), False),
+    ((required("torch._C._is_tracing"), ()), False),
+)
 
 
 def innermost_function_mode() -> object:
-    depth = torch._C._len_torch_function_stack()
-    return torch._C._get_function_stack_at(depth - 1) if depth else None
+    depth = _function_mode_count()
+    return _function_mode_at(depth - 1) if depth else None
 
 
 def has_only_default_device() -> bool:
     """Whether the one function mode is that of torch.set_default_device() or `with device`."""
-    is_single = torch._C._len_torch_function_stack() == 1
-    return is_single and type(innermost_function_mode()) is DeviceContext
+    return _function_mode_count() == 1 and type(innermost_function_mode()) is DeviceContext
 
 
 class without_innermost_function_mode:
     def __enter__(self) -> None:
-        self.mode = torch._C._pop_torch_function_stack()
+        self.mode = _pop_function_mode()
 
     def __exit__(self, *_: object) -> None:
-        torch._C._push_on_torch_function_stack(self.mode)
+        _push_function_mode(self.mode)
 
 
 def is_forward_ad_active() -> bool:
-    return forward_ad._current_level >= 0
+    return _forward_ad._current_level >= 0  # type: ignore[no-any-return]
 
 
-def is_profiling() -> bool:
-    return profiler._is_profiler_enabled
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides the block from dispatch modes and from torch.func's transforms."""
+    with _no_dispatch_modes(), _no_func_transforms():
+        yield
+
+
+# Autograd
+
+# Of the backward pass that is running.
+backward_number: Callable[[], int] = required("torch._C._current_graph_task_id", lambda: -1)
+running_node = required("torch._C._current_autograd_node")
+will_run: Callable[[Any], bool] = required("torch._C._will_engine_execute_node")
+retains_graph: Flag = required("torch._C._autograd._get_current_graph_task_keep_graph")
+top_saved_tensors_hooks = optional("torch._C._autograd._top_saved_tensors_default_hooks")
+# The saved-tensor hooks of a non-reentrant checkpoint's two passes.
+FirstPassHooks = optional("torch.utils.checkpoint._checkpoint_hook")
+RecomputationHooks = optional("torch.utils.checkpoint._recomputation_hook")
+_run_backward = required("torch.autograd.graph._engine_run_backward")
+_queue_callback = required("torch.autograd.Variable._execution_engine.queue_callback")
+_excluded = required("torch._C._SetExcludeDispatchKeyGuard")
+_AUTOGRAD_KEY = required("torch._C.DispatchKey.AutogradFunctionality")
+_VIEW_KEY = required("torch._C.DispatchKey.ADInplaceOrView")
+_gradient_hooks = reader("torch.Tensor._backward_hooks")
+_accumulation_hooks = reader("torch.Tensor._post_accumulate_grad_hooks")
 
 
 def is_in_backward() -> bool:
     return backward_number() != -1
 
 
-def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-    )
-
-
 def gradient_hooks(tensor: Tensor) -> dict[Any, Any]:
-    return tensor._backward_hooks or {}
+    return _gradient_hooks(tensor) or {}
 
 
 def accumulation_hooks(parameter: Tensor) -> dict[Any, Any]:
-    return parameter._post_accumulate_grad_hooks or {}
-
-
-def is_replica(module: nn.Module) -> bool:
-    """DataParallel makes those anew for every call."""
-    return "_is_replica" in vars(module)
-
-
-def is_fx_tracing() -> bool:
-    return nn.Module.__getattr__ is not _MODULE_GETATTR
-
-
-def has_output_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._backward_hooks)
-
-
-def has_global_module_hooks() -> bool:
-    hooks = nn.modules.module
-    return bool(
-        hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_backward_hooks
-        or hooks._global_backward_pre_hooks
-    )
+    return _accumulation_hooks(parameter) or {}
 
 
 def is_recomputed() -> bool:
     """Whether a checkpoint may run this code again, on plain tensors, and expect the same calls."""
-    if _top_saved_tensors_hooks:
-        return _top_saved_tensors_hooks(False) is not None
+    if top_saved_tensors_hooks:
+        return top_saved_tensors_hooks(False) is not None
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):
             return False
@@ -191,45 +227,217 @@ def raw_saved_tensors(node: object) -> Any:
     return getattr(node, "_raw_saved_tensors", ())
 
 
-def holders_of(tensor: Tensor) -> int | None:
-    """How many tensors share its memory, itself included. An older PyTorch does not say."""
-    count = getattr(torch._C, "_storage_Use_Count", None)
-    return None if count is None else count(tensor.untyped_storage()._cdata) - 1
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Brings autograd back inside a registered operator, which runs below it."""
+    with _excluded(_AUTOGRAD_KEY, False), _excluded(_VIEW_KEY, False):
+        yield
 
 
-def qualified_name(operator: object) -> str | None:
-    """Such as "aten::add", if it is an operator of the dispatcher."""
-    packet = getattr(operator, "overloadpacket", operator)
-    return packet._qualified_op_name if isinstance(packet, OpOverloadPacket) else None
+def run_engine(ends: Iterable[Tensor], grads: Iterable[Tensor], leaves: Iterable[Tensor]) -> Any:
+    """autograd.grad() with retain_graph and allow_unused, which a function mode follows inside."""
+    return _run_backward((*ends,), (*grads,), True, False, (*leaves,), True, accumulate_grad=False)
 
 
-def unviewed(tensor: Tensor) -> Tensor:
-    """The same memory, which autograd does not know as a view."""
-    return untracked_view(tensor) if tensor._is_view() else tensor
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it at the end of the running backward pass, or at once if there is none."""
+    if not is_in_backward():
+        callback()
+    else:
+        _queue_callback(callback)
 
 
-def untracked_view(tensor: Tensor) -> Tensor:
-    """With a node of its own in autograd's graph, and no reference to the tensor."""
-    view: Tensor = torch.ops.aten._unsafe_view(tensor, tensor.shape)
-    return view
+# Modules
+
+_module = nn.Module()
+Convolution: Any = required("torch.nn.modules.conv._ConvNd")
+# Unlike the public iterators, these have every entry: those that are None or repeated too.
+own_children = reader("torch.nn.Module._modules", _module, lambda each: dict(each.named_children()))
+own_parameters = reader(
+    "torch.nn.Module._parameters", _module, lambda each: dict(each.named_parameters(recurse=False))
+)
+own_buffers = reader(
+    "torch.nn.Module._buffers", _module, lambda each: dict(each.named_buffers(recurse=False))
+)
+unsaved_buffer_names = reader(
+    "torch.nn.Module._non_persistent_buffers_set",
+    _module,
+    lambda each: own_buffers(each).keys() - each.state_dict().keys(),
+)
+for _kind in ("forward", "forward_pre", "backward", "backward_pre"):
+    required(f"torch.nn.Module._{_kind}_hooks", sample=_module)
+    required(f"torch.nn.modules.module._global_{_kind}_hooks")
+
+# The methods behind .to(), and behind DataParallel's replicas.
+_, APPLY = place("torch.nn.Module._apply")
+_, REPLICATE = place("torch.nn.Module._replicate_for_data_parallel")
+# A module's call with all its hooks.
+_, CALL = place("torch.nn.Module._call_impl")
+# The attribute to which a module's __call__ hands over, if it is set. Copies and pickles drop it.
+_, CALL_SLOT = place("torch.nn.Module._compiled_call_impl")
+SLOT_CALLER = required("torch.nn.Module._wrapped_call_impl", lambda: None).__code__
+_call = required(f"torch.nn.Module.{CALL}", lambda: None)
+# That call, which runs what is in the slot in place of the module's forward.
+call_slot_with_hooks = FunctionType(
+    _call.__code__.replace(
+        co_names=tuple(CALL_SLOT if x == "forward" else x for x in _call.__code__.co_names)
+    ),
+    _call.__globals__,
+)
+# The ids of the code that calls a module's forward. With hooks, that is a function in the call.
+FORWARD_CALLERS = {
+    id(each)
+    for each in (_call.__code__, call_slot_with_hooks.__code__, *_call.__code__.co_consts)
+    if isinstance(each, CodeType)
+}
+_MODULE_GETATTR = nn.Module.__getattr__
+
+
+def is_replica(module: nn.Module) -> bool:
+    """DataParallel makes those anew for every call."""
+    return "_is_replica" in vars(module)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """By FSDP's fully_shard()."""
+    return hasattr(module, "_get_fsdp_state")
+
+
+def is_fx_tracing() -> bool:
+    return nn.Module.__getattr__ is not _MODULE_GETATTR
+
+
+def has_output_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._backward_hooks)
+
+
+def may_have_hooks(module: nn.Module) -> bool:
+    return bool(UNSUPPORTED or module._forward_pre_hooks or has_output_hooks(module))
+
+
+def has_global_module_hooks() -> bool:
+    hooks = nn.modules.module
+    return bool(
+        hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_backward_hooks
+        or hooks._global_backward_pre_hooks
+    )
+
+
+def jit_function(name: str) -> Any:
+    """trace or freeze, even if torch.jit no longer exports it."""
+    return optional(f"torch.jit._{name}.{name}")
+
+
+# Optimizers
+
+# Its constructor would load Dynamo. It is of a subclass, because this wraps its class's step.
+_optimizer = object.__new__(type("Sample", (Optimizer,), {}))
+_optimizer.__setstate__({"defaults": {}})
+required("torch.optim.Optimizer._optimizer_step_pre_hooks", sample=_optimizer)
+required("torch.optim.Optimizer._optimizer_step_post_hooks", sample=_optimizer)
+_GLOBAL_PRE_HOOKS = required("torch.optim.optimizer._global_optimizer_pre_hooks")
+_GLOBAL_POST_HOOKS = required("torch.optim.optimizer._global_optimizer_post_hooks")
+# Wraps the step of an optimizer's class in its hooks, unless that has been done.
+hook_step = required("torch.optim.Optimizer._patch_step_function", lambda _: None)
+
+
+def may_have_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(
+        UNSUPPORTED
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _GLOBAL_PRE_HOOKS
+        or _GLOBAL_POST_HOOKS
+    )
+
+
+def is_schedulers_wrapper(step: object) -> bool:
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+# The profiler
+
+profiler_scope: Scope = optional(
+    "torch._C._profiler._RecordFunctionFast", torch.profiler.record_function
+)
+is_thread_profiled: Flag = optional("torch.autograd._profiler_enabled", lambda: True)
+# Whether this thread's calls are shown to profilers.
+set_profiled = optional("torch._C._autograd._enable_record_function")
+_profiler, _ = place("torch.autograd.profiler._is_profiler_enabled", True)
+# The function that each of torch's profilers calls as it starts.
+PROFILER_START = torch.autograd.profiler, "_run_on_profiler_start"
+_THREAD_PROFILER = (
+    optional("torch.autograd._enable_profiler_legacy"),
+    optional("torch.autograd._disable_profiler_legacy"),
+    optional("torch._C._profiler.ProfilerConfig"),
+    optional("torch._C._profiler.ProfilerState.CPU"),
+    optional("torch._C._profiler._ExperimentalConfig"),
+    optional(f"torch.autograd.profiler.{PROFILER_START[1]}"),
+)
+
+
+def is_profiling() -> bool:
+    return _profiler._is_profiler_enabled  # type: ignore[no-any-return]
+
+
+def start_thread_profiler() -> Callable[[], Any] | None:
+    """Starts the older profiler if it can. The result stops it, and gives each thread's records."""
+    if any(each is None for each in _THREAD_PROFILER):
+        return None
+    start, stop, config, on_cpu, experimental, _ = _THREAD_PROFILER
+    try:
+        # It records shapes, and no memory, stacks, FLOPs or modules.
+        start(config(on_cpu, True, False, False, False, False, experimental()))
+    except (TypeError, RuntimeError):
+        return None
+    return stop  # type: ignore[no-any-return]
+
+
+# Devices. A build of torch has the names of only those that it supports.
+
+_IS_BUILT = {"cuda": torch.backends.cuda.is_built(), "xpu": getattr(torch.version, "xpu", None)}
+
+
+def _of_gpu(device_type: str, name: str) -> Any:
+    look_up = required if _IS_BUILT[device_type] else optional
+    return look_up(f"torch._C._{device_type}_{name}")
+
+
+_RAW_STREAMS = {each: _of_gpu(each, "getCurrentRawStream") for each in _IS_BUILT}
+_DEVICE_INDICES = {each: _of_gpu(each, "getDevice") for each in _IS_BUILT}
+_QUICK_ALLOCATORS = {
+    each: optional(f"torch._C._dynamo.guards._empty_strided_{each}") for each in ("cpu", *_IS_BUILT)
+}
+_POOL_ENDINGS = {
+    each: (
+        optional(f"torch._C._{each}_endAllocateToPool")
+        or optional(f"torch._C._{each}_endAllocateCurrentStreamToPool"),
+        optional(f"torch._C._{each}_releasePool"),
+    )
+    for each in _IS_BUILT
+}
+# The bindings call these.
+_of_gpu("cuda", "cudaCachingAllocator_raw_alloc")
+_of_gpu("cuda", "cudaCachingAllocator_raw_delete")
 
 
 def raw_stream_reader(device_type: str) -> Callable[[int], int]:
     """A function of a device's index that gives the address of its current stream."""
-    read: Callable[[int], int] = getattr(_C, f"_{device_type}_getCurrentRawStream")
-    return read
+    return _RAW_STREAMS[device_type]  # type: ignore[no-any-return]
 
 
 def device_index_reader(device_type: str) -> Callable[[], int] | None:
-    """For the current device of that kind, if there can be several."""
-    return getattr(_C, f"_{device_type}_getDevice", None)
+    """For the current GPU of that kind."""
+    return _DEVICE_INDICES.get(device_type)
 
 
 @cache
 def allocator(device: torch.device, is_current: bool) -> Callable[..., Tensor]:
     """Of sizes, strides and a dtype. Inductor's skips the dispatcher, which is most of the cost."""
-    if is_current and (quick := getattr(_C._dynamo.guards, f"_empty_strided_{device.type}", None)):
-        return cast(Callable[..., Tensor], quick)
+    if is_current and (quick := _QUICK_ALLOCATORS.get(device.type)):
+        return quick  # type: ignore[no-any-return]
     return lambda sizes, strides, dtype: torch.empty_strided(
         sizes, strides, dtype=dtype, device=device
     )
@@ -237,50 +445,70 @@ def allocator(device: torch.device, is_current: bool) -> Callable[..., Tensor]:
 
 def abandon_pool(device: torch.device, pool: object) -> None:
     """Ends the allocations of a device graph's recording. Raises if they have ended already."""
-    names = f"_{device.type}_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"
-    getattr(_C, next(name for name in names if hasattr(_C, name)))(device.index, pool)
-    getattr(_C, f"_{device.type}_releasePool")(device.index, pool)
+    end, release = _POOL_ENDINGS[device.type]
+    if end and release:
+        end(device.index, pool)
+        release(device.index, pool)
 
 
-@cache
+# The settings by which PyTorch chooses among its kernels
+
+# The SDPBackend that scaled_dot_product_attention would take for its arguments.
+sdpa_backend: Callable[..., int] = required("torch._fused_sdp_choice")
+_flash_sdpa = required("torch._scaled_dot_product_flash_attention")
+_SDPA_FLAGS = [
+    required(f"torch._C._get_{each}_sdp_enabled")
+    for each in ("math", "flash", "mem_efficient", "cudnn", "overrideable")
+]
+_sdpa_order = optional("torch._C._get_sdp_priority_order", list)
+_is_deterministic = required("torch._C._get_deterministic_algorithms")
+# Unlike the public function, it loads no compiler.
+set_deterministic = optional(
+    "torch._C._set_deterministic_algorithms", torch.use_deterministic_algorithms
+)
+_precision = optional("torch._C._get_fp32_precision_getter")
+# From torch 2.9 on, reading the older flags is an error once the newer ones have been set.
+_TF32 = [
+    partial(_precision, "cuda", operator)
+    if _precision
+    else required(f"torch._C._get_{library}_allow_tf32")
+    for operator, library in (("matmul", "cublas"), ("conv", "cudnn"))
+]
+_OTHER_FLAGS = [
+    *(
+        required(f"torch._C._get_cudnn_{each}")
+        for each in ("enabled", "benchmark", "deterministic")
+    ),
+    required("torch._C._get_cublas_allow_fp16_reduced_precision_reduction"),
+    required("torch._C._get_cublas_allow_bf16_reduced_precision_reduction"),
+    optional("torch._C._get_cublas_allow_fp16_accumulation"),
+    optional("torch._C._get_onednn_allow_tf32"),
+]
+
+# What a function mode is shown, though it touches no values.
+METADATA: set[object] = {
+    is_view,
+    is_zero_tensor,
+    sdpa_backend,
+    required("torch._C._set_grad_enabled"),
+}
+
+
 def tf32_reader(is_conv: bool) -> Callable[[], object]:
     """For cuDNN or cuBLAS. It gives "tf32" or True if that is allowed."""
-    # From torch 2.9 on, reading the older flags is an error once the newer ones have been set.
-    if precision := getattr(_C, "_get_fp32_precision_getter", None):
-        return partial(precision, "cuda", "conv" if is_conv else "matmul")
-    return torch._C._get_cudnn_allow_tf32 if is_conv else torch._C._get_cublas_allow_tf32
+    return _TF32[is_conv]
 
 
 def kernel_setting_readers() -> list[Callable[[], object]]:
-    """Quick functions for the settings by which PyTorch chooses among its GPU kernels."""
-    names = [
-        *(f"cudnn_{each}" for each in ("enabled", "benchmark", "deterministic")),
-        *(f"{each}_sdp_enabled" for each in ("flash", "mem_efficient", "math", "cudnn")),
-        *(f"cublas_allow_{each}_reduced_precision_reduction" for each in ("fp16", "bf16")),
-        "cublas_allow_fp16_accumulation",
-        "deterministic_algorithms",
-        "onednn_allow_tf32",
-    ]
-    readers = [read for name in names if (read := getattr(_C, f"_get_{name}", None))]
-    return [*readers, *map(tf32_reader, (True, False)), lambda: tuple(_sdpa_order())]
-
-
-def sdpa_backend(*args: Any, **kwargs: Any) -> int:
-    """The SDPBackend that scaled_dot_product_attention would take for these arguments."""
-    return torch._fused_sdp_choice(*args, **kwargs)
+    """Quick functions for all the settings that choose among GPU kernels."""
+    flags = *filter(None, _OTHER_FLAGS), *_SDPA_FLAGS[:4], _is_deterministic
+    return [*flags, *_TF32, lambda: tuple(_sdpa_order())]
 
 
 def sdpa_settings() -> tuple[Any, ...]:
     """Whether the math path is allowed, and what else sdpa_backend() depends on."""
-    kernels = _C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled()
-    others = _C._get_cudnn_sdp_enabled(), _C._get_overrideable_sdp_enabled()
-    return (
-        _C._get_math_sdp_enabled(),
-        kernels,
-        others,
-        _sdpa_order(),
-        _C._get_deterministic_algorithms(),
-    )
+    math, flash, efficient, cudnn, other = _SDPA_FLAGS
+    return math(), (flash(), efficient()), (cudnn(), other()), _sdpa_order(), _is_deterministic()
 
 
 def prefers_cudnn_sdpa() -> bool:
@@ -293,35 +521,9 @@ def prefers_cudnn_sdpa() -> bool:
 
 
 def flash_sdpa(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, scale: Any) -> Tensor:
-    return torch._scaled_dot_product_flash_attention(
-        query, key, value, 0.0, is_causal, scale=scale
-    )[0]
+    out: Tensor = _flash_sdpa(query, key, value, 0.0, is_causal, scale=scale)[0]
+    return out
 
 
-@contextmanager
-def with_autograd() -> Iterator[None]:
-    """Brings autograd back inside a registered operator, which runs below it."""
-    keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with excluded(keys.AutogradFunctionality, False), excluded(keys.ADInplaceOrView, False):
-        yield
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Hides the block from dispatch modes and from torch.func's transforms."""
-    with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
-        yield
-
-
-def run_engine(ends: Iterable[Tensor], grads: Iterable[Tensor], leaves: Iterable[Tensor]) -> Any:
-    """autograd.grad() with retain_graph and allow_unused, which a function mode follows inside."""
-    run: Any = torch.autograd.graph._engine_run_backward
-    return run((*ends,), (*grads,), True, False, (*leaves,), True, accumulate_grad=False)
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Calls it at the end of the running backward pass, or at once if there is none."""
-    if not is_in_backward():
-        callback()
-    else:
-        torch.autograd.Variable._execution_engine.queue_callback(callback)
+# Why no kernel may run on this torch, if it lacks one of the required names above.
+UNSUPPORTED: str | None = why_unsupported()

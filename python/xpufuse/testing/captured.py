@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.autograd import profiler
 
 from xpufuse.capture.flops import CONVOLUTION, Counter, Event, Flops, matters
@@ -21,6 +22,8 @@ def captured_flops() -> Iterator[Flops]:
     """
     counter = Counter(Flops())
     with profiler.profile(record_shapes=True, use_kineto=True) as profile, counter.marking():
+        if counter.has_gaps:
+            raise RuntimeError(f"captured_flops: torch {torch.__version__} would count traces too")
         yield counter.flops
     threads = defaultdict(list)
     results: Any = profile.kineto_results

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from xpufuse.runtime.backends import backend_for
 from xpufuse.runtime.plans import forget_plans
+from xpufuse.runtime.torch_internals import tree_leaves
 
 # Spoils one of a kernel's results in place.
 Fault = Callable[[Tensor], object]

@@ -8,10 +8,12 @@ from functools import cache
 from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
-import torch
-from torch.utils import checkpoint
-
 from xpufuse.capture.replay.recording import Outline
+from xpufuse.runtime.torch_internals import (
+    FirstPassHooks,
+    RecomputationHooks,
+    top_saved_tensors_hooks,
+)
 
 
 class FirstPass(NamedTuple):
@@ -41,14 +43,13 @@ def checkpoint_pass() -> FirstPass | Recomputation | None:
 
 
 def _innermost_pack() -> Any:
-    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    pack, _ = top_saved_tensors_hooks(False)
     return getattr(pack, "__wrapped__", pack)  # One is hidden from Dynamo.
 
 
 @cache
 def _state_cells() -> dict[CodeType | None, int]:
     """By the code of each pass's hook, where its closure has the state. Both, or neither."""
-    private: Any = checkpoint
     state = SimpleNamespace(unpack_error_cb=None)
 
     def reference() -> object:
@@ -60,7 +61,7 @@ def _state_cells() -> dict[CodeType | None, int]:
         return pack.__code__, [each.cell_contents for each in pack.__closure__].index(wanted)
 
     try:
-        first, again = private._checkpoint_hook(state), private._recomputation_hook(reference, 0)
+        first, again = FirstPassHooks(state), RecomputationHooks(reference, 0)
         return dict([cell_of(first, state), cell_of(again, reference)])
     except (AttributeError, TypeError, ValueError):
         return {}

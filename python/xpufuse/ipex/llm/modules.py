@@ -9,15 +9,15 @@ from xpufuse.ipex.llm.paged_attention import PagedAttention as PagedAttention
 from xpufuse.ops.elementwise.pointwise import pointwise
 from xpufuse.ops.elementwise.steps import Steps
 from xpufuse.ops.quantized.forms import any_gated_linear, any_linear
+from xpufuse.runtime.torch_internals import may_have_hooks
 
 __getattr__ = successors.refusal(__name__)
 
 
 def _is_plain(linear: nn.Module) -> bool:
     """Any other, such as one with an adapter or a hook, has to be called."""
-    hooks = linear._forward_hooks, linear._forward_pre_hooks, linear._backward_hooks
     return type(linear).forward is nn.Linear.forward and not (
-        any(hooks) or "forward" in vars(linear)
+        may_have_hooks(linear) or "forward" in vars(linear)
     )
 
 

@@ -12,7 +12,9 @@ from xpufuse.runtime.backends.base import Backend, Fields, Plan
 from xpufuse.runtime.backends.cpu import CpuBackend
 from xpufuse.runtime.backends.cuda import CudaBackend
 from xpufuse.runtime.backends.sycl import SyclBackend, SyclOnCpuBackend
+from xpufuse.runtime.private_names import warn_if_unsupported
 from xpufuse.runtime.recorder import setting, unrecorded
+from xpufuse.runtime.torch_internals import UNSUPPORTED
 
 __all__ = [
     "LOADERS",
@@ -45,6 +47,8 @@ class _Loaded(dict[str, Backend | str]):
     """By device type: the back end, or why there is none."""
 
     def __missing__(self, device_type: str) -> Backend | str:
+        if UNSUPPORTED:
+            return UNSUPPORTED
         if device_type not in LOADERS:
             return self.setdefault(device_type, f"there is no back end for {device_type} devices")
         with _lock, unrecorded():
@@ -77,7 +81,9 @@ def backend_info(device_type: str = "cpu") -> BackendInfo:
 def backend_for(device_type: str) -> Backend | str:
     """The back end, or the reason why there is none, of which the first caller is warned."""
     backend = setting(loaded.__getitem__, device_type)
-    if isinstance(backend, str) and device_type not in _warned and device_type != "meta":
+    if UNSUPPORTED:
+        warn_if_unsupported()
+    elif isinstance(backend, str) and device_type not in _warned and device_type != "meta":
         _warned.add(device_type)
         warnings.warn(f"xpufuse: {backend}; falling back to PyTorch", FallbackWarning, stacklevel=2)
     return backend

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from xpufuse.runtime.torch_internals import TorchDispatchMode
 from xpufuse.testing.conformance.cases import OPERATORS, PATHS
 from xpufuse.testing.conformance.check import Section, Target, named, require
 from xpufuse.testing.conformance.harness import (
@@ -23,7 +23,7 @@ from xpufuse.testing.conformance.problems import Function, Problem, Tensors
 section = Section("compilation")
 
 
-class _OurCalls(TorchDispatchMode):
+class _OurCalls(TorchDispatchMode):  # type: ignore[misc]
     """Collects what reaches torch.ops.xpufuse."""
 
     def __init__(self) -> None:
@@ -57,9 +57,11 @@ def freshly_compiled(function: Function, **options: Any) -> Iterator[Function]:
 
 @section.check(PATHS, slow=True)
 def dynamic_shapes(target: Target, problem: Problem) -> None:
+    from xpufuse.capture import dynamo
+
     with freshly_compiled(problem.fused, dynamic=True, backend="aot_eager") as compiled:
         verify(target, problem.with_batch(4), ours=compiled)
-        with torch._dynamo.config.patch(error_on_recompile=True):
+        with dynamo.configured({"error_on_recompile": True}):
             verify(target, problem.with_batch(13), ours=compiled)
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from xpufuse.runtime.torch_internals import disabled_torch_function, tree_map_only, wrapper_subclass
 
 
 class Tagged(Tensor):
@@ -19,11 +19,11 @@ class Boxed(Tensor):
     """Like DTensor and quantized weights, it has no memory of its own for a kernel to read."""
 
     contents: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @staticmethod
     def wrap(tensor: Tensor) -> Tensor:
-        box = Tensor._make_wrapper_subclass(
+        box: Boxed = wrapper_subclass(
             Boxed, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
         )
         box.contents = tensor

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from xpufuse.runtime.torch_internals import negated_view
+
 
 def transposed(tensor: Tensor) -> Tensor:
     return tensor.transpose(0, -1).contiguous().transpose(0, -1)
@@ -41,7 +43,7 @@ def unaligned(tensor: Tensor) -> Tensor:
 
 def negated(tensor: Tensor) -> Tensor:
     """Memory that holds the opposite values, as the imaginary part of a conjugate does."""
-    return torch._neg_view(-tensor) if tensor.is_floating_point() else tensor
+    return negated_view(-tensor) if tensor.is_floating_point() else tensor
 
 
 def _poison(tensor: Tensor) -> float:

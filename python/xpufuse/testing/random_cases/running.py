@@ -10,6 +10,7 @@ import torch
 from xpufuse.recording import Call, record
 from xpufuse.runtime.backends import backend_for
 from xpufuse.runtime.backends.cpu import CpuBackend
+from xpufuse.runtime.torch_internals import set_deterministic
 from xpufuse.testing.conformance.check import Target, kernels_only, require
 from xpufuse.testing.conformance.harness import floor_for
 from xpufuse.testing.conformance.tolerance import Results
@@ -98,11 +99,11 @@ def _stale_memory(target: Target) -> Iterator[None]:
         backend.empty(torch.empty(0), (1 << 19,), (1,)).fill_(torch.nan)
     before = torch.are_deterministic_algorithms_enabled()
     # On a GPU, this mode would refuse some of PyTorch's operators.
-    torch._C._set_deterministic_algorithms(before or target.device_type == "cpu")
+    set_deterministic(before or target.device_type == "cpu")
     try:
         yield
     finally:
-        torch._C._set_deterministic_algorithms(before)
+        set_deterministic(before)
 
 
 def _command(family: str, seed: int, target: Target) -> str:
