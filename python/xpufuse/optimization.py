@@ -1,12 +1,14 @@
 """optimize() and its companions. Dynamo loads on the first call, which keeps the import quick."""
 
 import platform
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from xpufuse.capture import decoders
 from xpufuse.errors import ArgumentError
 from xpufuse.graph.settings import Settings
 from xpufuse.optim import in_backward
@@ -94,6 +96,16 @@ def restore(model: M, optimizer: Opt | None = None) -> M | tuple[M, Opt]:
     frameworks.release(model)
     detach(model)
     return model if optimizer is None else (model, optimizer)
+
+
+def _provide_decoder(module: nn.Module) -> None:
+    with suppress(ImportError):  # With a transformers older than llm needs, tokens run unchanged.
+        from xpufuse.llm.decoding.for_regions import provide
+
+        provide(module)
+
+
+decoders.providers.append(_provide_decoder)
 
 
 def _check_types(caller: str, model: object, optimizer: object) -> None:

@@ -1,3 +1,4 @@
+import gc
 from collections import Counter
 
 import pytest
@@ -11,6 +12,13 @@ from xpufuse.llm.decoding.replay import Replay
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_collection():
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def _count(monkeypatch, is_counted):

@@ -28,8 +28,8 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from xpufuse import llm
-from xpufuse.llm.decoding import block, recording, segments, tracing
 from xpufuse.llm.decoding import cache as growing
+from xpufuse.llm.decoding import recording, segments, tracing
 from xpufuse.switches import switches
 
 
@@ -86,11 +86,11 @@ def test_a_weight_is_read_where_it_lies_now(name, kind, weights):
 
 
 @torch.no_grad()
-def test_a_freed_weight_is_not_read(monkeypatch):
+def test_a_freed_weight_is_not_read():
     _, model = stock_and_optimized(num_hidden_layers=1)
     generate(model)
     model.model.layers[0].mlp.up_proj.weight.untyped_storage().resize_(0)
-    monkeypatch.setattr(block, "run_own_code", lambda _, __, x, **___: x)
+    model.model.layers[0].forward.previous = lambda x, **_: x
     generate(model)
     assert objections(model) == {"a weight's storage is too small for it"}
 
@@ -191,13 +191,6 @@ def test_ctrl_c_in_a_recording_leaves_nothing_on(owner, name, is_signal, monkeyp
     assert modes() == before
     assert_generate_alike(model, stock)
     assert recordings
-
-
-@pytest.fixture
-def without_collection():
-    gc.disable()
-    yield
-    gc.enable()
 
 
 def _loaded(folder):

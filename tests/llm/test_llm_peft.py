@@ -212,13 +212,13 @@ def test_a_list_that_replaced_an_equal_one_is_watched(recordings):
 
 
 def test_few_states_are_kept_and_no_deleted_adapter(monkeypatch):
-    monkeypatch.setattr("xpufuse.llm.decoding.forward.MOST_STATES", 2)
+    monkeypatch.setattr("xpufuse.llm.decoding.decoder.MOST_STATES", 2)
     _, model = with_adapters(3)
     block, made = model.base_model.model.model.layers[0], []
     for name in "012":
         model.set_adapter(name)
         generate(model, length=1, new=2)
-        made.append(weakref.ref(block.forward._states[0]))
+        made.append(weakref.ref(block.forward.decoder._states[0]))
     gc.collect()
     assert [each() is None for each in made] == [True, False, False]
     deleted = weakref.ref(block.self_attn.q_proj.lora_A["1"].weight)

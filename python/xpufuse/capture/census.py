@@ -33,7 +33,7 @@ class Member(NamedTuple):
     @property
     def is_unreached(self) -> bool:
         """Whether it has neither been called, nor been part of a captured call."""
-        is_held = any(each.captured for each in self.called)
+        is_held = any(each.captured or each.decoded for each in self.called)
         return not (self.region.tally.calls or is_held or self.is_uncaptured)
 
     @property

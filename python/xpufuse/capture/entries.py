@@ -16,6 +16,7 @@ from xpufuse.capture import dynamo, regions, tracing
 from xpufuse.capture.alarm import Alarm
 from xpufuse.capture.binding import BoundForward
 from xpufuse.capture.capture import Capture
+from xpufuse.capture.decoders import Decoder
 from xpufuse.capture.ledger import Ledger
 from xpufuse.capture.regions import Region
 from xpufuse.capture.structure import has_layers, is_callable, kind_of, repeated_blocks
@@ -42,6 +43,7 @@ class Optimized:
         self.model, self.settings, self.dtype = weakref.ref(model), settings, dtype
         # One for each kind of module. Graphs take parameters as inputs, so copies share them too.
         self.captures: dict[object, Capture] = {}
+        self.decoders: list[weakref.ref[Decoder]] = []
         # Stepping in backward would take a hook for the user's, and is training beyond doubt.
         self.ledger = Ledger(Alarm(model, may_hook=not settings.step_in_backward))
 

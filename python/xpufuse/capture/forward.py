@@ -112,6 +112,8 @@ def detach(model: nn.Module) -> list[Forward | Entry]:
     for module in model.modules():
         for found in filter(None, (Forward.within(module), Entry.of(module))):
             if isinstance(found, Entry) or found.is_active:
+                if found.region and found.region.decoder:
+                    found.region.decoder.forget()
                 found.uninstall()
                 detached.append(found)
     return detached

@@ -1,6 +1,7 @@
 """Decides, for each call of a module, whether it is captured whole or its own code runs."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -8,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from xpufuse.capture import caches, frameworks, head, tally
+from xpufuse.capture import caches, decoders, frameworks, head, tally
 from xpufuse.capture.capture import ABANDONED, Capture, run_own_code
 from xpufuse.capture.idle_regions import IdleCalls, signature_of
-from xpufuse.capture.running import runner
+from xpufuse.capture.running import run_decoded, runner
 from xpufuse.capture.structure import Structure, callable_children, structure_of
 from xpufuse.runtime.eligibility import why_transformed
 from xpufuse.runtime.torch_internals import (
@@ -36,6 +37,8 @@ _VALUE_TYPES = frozenset(_VALUES)
 class _Current(threading.local):
     # Whether a region's call is under way, and whether it wants none of its parts captured.
     is_inside = is_unchanged = False
+    # Whether a decoder is tracing, so that the call is not a real one.
+    is_recorded = False
 
 
 current = _Current()
@@ -54,6 +57,9 @@ class Region:
     _children: list[int]
 
     _has_run_in_parts = False
+    # This waits for the first token.
+    decoder: decoders.Decoder | None = None
+    _has_asked_for_decoder = False
 
     def __init__(self, optimized: "Optimized", is_root: bool = False) -> None:
         self.optimized = optimized
@@ -66,7 +72,20 @@ class Region:
         """Why some of its module's code is in no graph."""
         return (*self.capture.refusals,) if self.capture else ()
 
+    def decode_with(self, decoder: decoders.Decoder) -> None:
+        self.decoder = decoder
+        self.optimized.decoders.append(weakref.ref(decoder))
+
+    def release_old_weights(self) -> None:
+        """Of the whole model, which may never decode again."""
+        for reference in self.optimized.decoders:
+            if decoder := reference():
+                decoder.release_old_weights()
+
     def run(self, module: nn.Module, previous: Previous, args: Sequence[Any], kwargs: Any) -> Any:
+        if current.is_recorded:
+            call = self.decoder and self.decoder.prepare(module, previous, args, kwargs)
+            return call() if call else run_own_code(module, previous, *args, **kwargs)
         # A checkpoint's recomputation has nothing around it, but must be as the first call was.
         if not is_in_backward():
             self._was_outermost = self._is_root or not current.is_inside
@@ -91,6 +110,13 @@ class Region:
             return run_own_code(module, previous, *args, **kwargs)
         if self.capture is None or (self._has_run_in_parts and self._children != _ids(module)):
             self._plan(module)
+        if decoders.is_token(args, kwargs):
+            if call := self._decoded_call(module, previous, args, kwargs):
+                self.tally.count_decoded()
+                self.optimized.ledger.captured_calls += 1
+                return run_decoded(call)
+        elif self._was_outermost:
+            self.release_old_weights()
         choose = self._run_block if self.is_repeated else self._run_whole_or_in_parts
         if watched := head.current.head:
             args, kwargs = watched.settled((args, kwargs))
@@ -102,6 +128,17 @@ class Region:
         if watched and watched.module is module and len(args) == 1 and previous is None:
             return watched.logits(args[0], run)
         return run()
+
+    def _decoded_call(
+        self, module: nn.Module, previous: Previous, args: Sequence[Any], kwargs: Any
+    ) -> Callable[[], Any] | None:
+        if runner.instead:  # explain() shows graphs.
+            return None
+        if not self._has_asked_for_decoder:
+            self._has_asked_for_decoder = True
+            for provide in decoders.providers:
+                provide(module)
+        return self.decoder and self.decoder.prepare(module, previous, args, kwargs)
 
     def _plan(self, module: nn.Module) -> None:
         self._structure, self._children = structure_of(module), _ids(module)
@@ -118,6 +155,8 @@ class Region:
         has_stack, last_layer, is_short_stack = self._structure
         if has_stack and not (is_short_stack and not _objects_in((*args, *kwargs.values()))):
             return tally.STACK
+        if decoders.has_grown_cache(args, kwargs):
+            return tally.CACHE
         watched = head.current.head
         has_head = watched is not None and watched.module is last_layer and not is_recomputed()
         return tally.HEAD if has_head or frameworks.runs_own_code(kwargs) else None

@@ -25,6 +25,8 @@ class RegionGroup:
     unchanged: dict[str, int]
     # Why some of their Python is in no graph.
     refusals: tuple[str, ...]
+    # The calls for one token that a recording ran.
+    decoded: int = 0
 
 
 @dataclass
@@ -64,7 +66,7 @@ class Report:
         )
 
     def print(self) -> None:
-        headings = "Modules", "Captured", "Unchanged", "Why"
+        headings = "Modules", "Captured", "Decoded", "Unchanged", "Why"
         operators = ((count, *key) for key, count in sorted(self.operators.items()))
         unfused = ((count, *key) for key, count in self.unfused.most_common())
         show(
@@ -84,7 +86,7 @@ def _row(group: RegionGroup) -> tuple[object, ...]:
     kind, (first, *others) = group.kind, group.names
     modules = f"{1 + len(others)} × {kind}" if others else f"{kind} {first}"
     why = "\n".join([*group.unchanged, *group.refusals])
-    return modules, group.captured, sum(group.unchanged.values()), why
+    return modules, group.captured, group.decoded, sum(group.unchanged.values()), why
 
 
 def gather(model: nn.Module) -> Report:
@@ -100,6 +102,7 @@ def gather(model: nn.Module) -> Report:
         report.operators.update(dict(each.operators))
     _add_graphs(report, found)
     _add_layers(report, found)
+    _add_decoders(report, found)
     if found:
         _add_optimizers(report, found)
     report.notes = [*dict.fromkeys(report.notes)]
@@ -110,12 +113,14 @@ def _groups(found: list[Member]) -> Iterator[RegionGroup]:
     alike = defaultdict(list)
     for name, module, region, _ in found:
         captured, unchanged = region.tally.captured, dict(region.tally.unchanged)
-        if captured or unchanged:
-            key = type(module).__name__, region.refusals, bool(captured), frozenset(unchanged)
-            alike[key].append((name, captured, Counter(unchanged)))
-    for (kind, refusals, *_), rows in alike.items():
-        names, captures, others = zip(*rows, strict=True)
-        yield RegionGroup(kind, names, sum(captures), dict(sum(others, Counter())), refusals)
+        if (decoded := region.tally.decoded) or captured or unchanged:
+            fate = bool(captured), bool(decoded), frozenset(unchanged)
+            key = type(module).__name__, region.refusals, fate
+            alike[key].append((name, captured, decoded, Counter(unchanged)))
+    for (kind, refusals, _), rows in alike.items():
+        names, captures, tokens, others = zip(*rows, strict=True)
+        unchanged = dict(sum(others, Counter()))
+        yield RegionGroup(kind, names, sum(captures), unchanged, refusals, sum(tokens))
 
 
 def _add_graphs(report: Report, found: list[Member]) -> None:
@@ -147,6 +152,12 @@ def _add_layers(report: Report, found: list[Member]) -> None:
             report.notes.append(f"Layers that {what}: {len(names)} ({listed(names)})")
     if not report.was_called and any(each.is_traced for each in unreached):
         report.notes.append("Calls under your own torch.compile are not counted.")
+
+
+def _add_decoders(report: Report, found: list[Member]) -> None:
+    for _, module, region, _ in found:
+        if why := region.decoder and region.decoder.objection:
+            report.notes.append(f"{type(module).__name__} has not decoded every token: {why}.")
 
 
 def _add_optimizers(report: Report, found: list[Member]) -> None:

@@ -56,6 +56,16 @@ def run(module: GraphModule, *args: Any) -> Any:
             mark(end_mark)
 
 
+def run_decoded(call: Callable[[], Any]) -> Any:
+    """A decoder's recording is a graph too, to whoever counts FLOPs."""
+    end_mark = begin_graph({}, ()) if counters else None
+    try:
+        return call()
+    finally:
+        if end_mark:
+            mark(end_mark)
+
+
 def _open_modes(module: GraphModule, error: BaseException) -> list[Any]:
     """A graph's code clears each variable after its last use, which for a mode is its exit."""
     frames, code = walk_tb(error.__traceback__), module.forward.__code__

@@ -34,7 +34,7 @@ class Tally:
     """Threads may lose one another's additions. Readers copy a collection before they walk it."""
 
     def __init__(self) -> None:
-        self.calls = self.captured = self.graph_calls = 0
+        self.calls = self.captured = self.decoded = self.graph_calls = 0
         self.graphs: dict[weakref.ref[GraphModule], int] = defaultdict(int)
         self.unchanged: dict[str, int] = defaultdict(int)
         # Why the latest call ran unchanged, if it did.
@@ -48,6 +48,10 @@ class Tally:
         self.watches = 0
         # By operator and what ran it, in the calls that were watched.
         self.operators: Counter[tuple[str, str]] = Counter()
+
+    def count_decoded(self) -> None:
+        self.decoded += 1
+        self.reason = None
 
     def count_unchanged(self, reason: str) -> None:
         self.unchanged[reason] += 1

@@ -8,13 +8,18 @@ import operator
 from types import MethodType
 from typing import Any
 
+from xpufuse.llm.decoding.leftovers import LOOSE_ATTRIBUTES, is_idle_hook
+
 _MISSING = object()
 
 
 def contents_of(item: Any) -> tuple[Any, ...]:
     """Of any item of a snapshot but a tensor."""
     if isinstance(item, dict):
-        return *item, *item.values()
+        keys = [
+            key for key, x in [*item.items()] if not (key in LOOSE_ATTRIBUTES or is_idle_hook(x))
+        ]
+        return *keys, *map(item.get, keys)
     if isinstance(item, list):
         return (*item,)
     if isinstance(item, tuple):

@@ -18,6 +18,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from xpufuse.llm.decoding.calls import Unrecognised
+from xpufuse.llm.decoding.leftovers import LOOSE_ATTRIBUTES
 from xpufuse.llm.weights import QuantizedWeight
 
 # Where transformers keeps the hooks that collect hidden states and attention weights.
@@ -134,6 +135,8 @@ class Lookups:
         for each in map(vars(module).get, vars(module).keys() - _IRRELEVANT):
             if isinstance(each, dict | list) and len(each) <= _MOST_ITEMS:
                 self._add_container(each)
+        for hooks in map(vars(module).get, HOOKS):  # However many idle ones have piled up.
+            self.reads[id(hooks)] = hooks
 
     def _add_owner(self, owner: Any) -> None:
         if owner is not nn.Module and getattr(owner, "__module__", None) != "builtins":
@@ -146,6 +149,8 @@ class Lookups:
             if isinstance(owner, type | ModuleType):  # Too large to compare whole.
                 self._bind(_namespace(owner), name)
                 self._attributes.append((owner, name, attributes[name]))
+            elif name in LOOSE_ATTRIBUTES:
+                self._bind(attributes, name)
             self.add(attributes[name])
 
     def _add_library(self, module: ModuleType, names: set[str]) -> None:

@@ -1,4 +1,4 @@
-"""What llm.optimize() puts in place of the forward of a whole model of transformers."""
+"""Replays a whole model of transformers, for a call that adds a few tokens to a cache."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
-from xpufuse.capture.capture import run_own_code
+from xpufuse.capture.decoders import main_input
 from xpufuse.capture.regions import why_watched
 from xpufuse.llm.decoding.block import BlockForward
 from xpufuse.llm.decoding.cache import extent_for
-from xpufuse.llm.decoding.calls import Unrecognised
-from xpufuse.llm.decoding.forward import LARGEST_BATCH, DecodingForward
+from xpufuse.llm.decoding.calls import Call, Unrecognised
+from xpufuse.llm.decoding.decoder import LARGEST_BATCH, Decoder, Target
+from xpufuse.llm.decoding.forward import DecodingForward
 from xpufuse.llm.decoding.model_tracing import MASK, Layout
 from xpufuse.llm.decoding.replay import Replay
 from xpufuse.llm.layers import blocks_of
@@ -24,26 +25,11 @@ from xpufuse.runtime.torch_internals import is_profiling
 MOST_TOKENS = 64
 
 
-class ModelForward(DecodingForward):
-    """Replays a call that adds a few tokens to a cache. Any other runs the model's own code."""
-
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            try:
-                replay = self._replay_for(args, kwargs)
-            except Unrecognised as error:
-                self.objection = str(error)
-            else:
-                if replay:
-                    return replay()
-        return run_own_code(self.module, self.previous, *args, **kwargs)
-
-    def _replay_for(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Callable[[], Any] | None:
+class ModelDecoder(Decoder):
+    def _prepare(self, target: Target, call: Call) -> Callable[[], Any] | None:
         """Nothing for a call of another kind, such as a prompt."""
-        given = *args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")
-        x = next((each for each in given if each is not None), None)
+        args, kwargs = call
+        x = main_input(args, kwargs)
         caches = [each for each in kwargs.values() if type(each) is DynamicCache]
         if type(x) is not Tensor or len(caches) != 1 or not _may_replay(x):
             return None
@@ -62,8 +48,13 @@ class ModelForward(DecodingForward):
             kwargs = kwargs | {MASK: None if mask.all() else nn.functional.pad(mask, spare)}
         layout = Layout(extent.form, extent.capacity, tuple(cache.is_sliding), tokens)
         family = layout, torch.is_inference_mode_enabled()
-        found, inputs = self._recorded(partial(Replay, layout), family, (args, kwargs), x, tokens=1)
+        kind = partial(Replay, layout)
+        found, inputs = self._recorded(kind, family, target, (args, kwargs), x, tokens=1)
         return partial(found, inputs, extent)
+
+
+class ModelForward(DecodingForward):
+    decoder_type = ModelDecoder
 
 
 def install(module: nn.Module) -> None:

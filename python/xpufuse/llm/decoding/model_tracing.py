@@ -20,6 +20,7 @@ from transformers.utils import ModelOutput
 from xpufuse.graph.effects import storages
 from xpufuse.llm.decoding.cache import Form
 from xpufuse.llm.decoding.calls import Call, Unrecognised, is_mask
+from xpufuse.llm.decoding.leftovers import is_in_idle_hook
 from xpufuse.llm.decoding.recording import Recording
 from xpufuse.llm.decoding.static import Pages
 from xpufuse.llm.decoding.tracing import Request, Tracer
@@ -128,6 +129,8 @@ class ModelTracer(Tracer):
         args, batch = given[0], self._layout.form.batch
         if name == "view" and args[0] is self._padding and args[1:] == (batch, -1):
             return self._padding  # GPT-2's, which changes nothing.
+        if name == "requires_grad_" and is_in_idle_hook():
+            return args[0]
         result = super()._add_call(func, name, given)
         # An idle cast gives the very tensor, which LongRoPE then stores where it was.
         is_idle = name == "to" and self._nodes[id(result)] is self._nodes[id(args[0])]

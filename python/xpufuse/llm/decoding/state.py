@@ -7,13 +7,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from xpufuse.capture.entries import Entry
 from xpufuse.capture.forward import Forward
+from xpufuse.llm.decoding.leftovers import is_idle_hook
 from xpufuse.llm.decoding.likeness import are_alike, contents_of
 from xpufuse.llm.decoding.lookups import COLLECTING_MODULE, HOOKS, Lookups, Reads
 from xpufuse.runtime.backends.device_graphs import bytes_spanned
 from xpufuse.runtime.eligibility import PLAIN_TYPES
+from xpufuse.runtime.torch_internals import CALL_SLOT
 
 _native: Any = importlib.import_module("xpufuse._plans")
+
+_OWNERS = "_modules", "_parameters", "_buffers"
 
 
 class ModuleState:
@@ -23,12 +28,15 @@ class ModuleState:
         """The module's own hooks run around its forward, so they do not matter."""
         _, *inner = module.modules()
         hooks = [each for one in inner for name in HOOKS for each in vars(one)[name].values()]
+        hooks = [each for each in hooks if not is_idle_hook(each)]
         hooks += [each.forward for each in inner if _is_wrapped(each)]
         self._has_hooks = bool(hooks)
         self._all_collect = all(getattr(x, "__module__", None) == COLLECTING_MODULE for x in hooks)
         self._kind, self._is_allocated = type(module), True
         self._weights = weights_of(module)
         self._placements: list[Any] = []
+        owners = [vars(each)[name] for each in (module, *inner) for name in _OWNERS]
+        self._owners = _native.Snapshot(owners, kept := [*owners]), kept
         # The snapshots of all else, and what they need alive. A thread takes both at once.
         self._watched: tuple[list[Any], list[Any]] = [], []
         # Each item of those snapshots, with what it held at first.
@@ -48,6 +56,10 @@ class ModuleState:
     def holds(self, module: nn.Module) -> bool:
         snapshots, _kept = self._watched
         return type(module) is self._kind and _all_hold(snapshots) and _all_hold(self._placements)
+
+    def has_same_weights(self) -> bool:
+        """Quick enough to ask at each training step."""
+        return bool(self._owners[0].holds()) and _all_hold(self._placements)
 
     def may_return(self, weights: set[int]) -> bool:
         """Whether it is worth keeping for a module with these. It must keep no old one alive."""
@@ -101,6 +113,8 @@ def _may_be_collecting() -> bool:
 
 
 def _is_wrapped(module: nn.Module) -> bool:
+    if not isinstance(vars(module).get(CALL_SLOT), Entry | None):  # By Module.compile().
+        return True
     if isinstance(forward := module.forward, Forward):
         return forward.settings is not None
     return getattr(forward, "__func__", None) is not type(module).forward
