@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint, noop_context_fn
@@ -23,34 +24,43 @@ def restore_checkpoints(module: GraphModule, rewrite: Callable[[GraphModule], No
         rewrite(body)
         options, node.kwargs = dynamo.divide_checkpoint_options(node.kwargs)
         options["context_fn"] = body.meta.get(dynamo.CHECKPOINT_CONTEXT, noop_context_fn)
-        options["use_reentrant"] = False
-        node.target = _checkpointed(options, [_is_state(each) for each in node.args[1:]])
+        is_reentrant = options.setdefault("use_reentrant", False)
+        are_state = [_is_state(each, is_reentrant) for each in node.args[1:]]
+        node.target = _checkpointed(options, are_state)
         node.meta["checkpointed"] = body
 
 
-def _is_state(argument: object) -> bool:
+def _is_state(argument: object, is_reentrant: bool) -> bool:
     """Whether it is something of the model's, which the function reached by itself."""
     if not isinstance(argument, Node) or argument.op != "placeholder":
         return False
     value = example(argument)
-    return is_state(argument) or (isinstance(value, Tensor) and version(value) > 0)
+    if is_state(argument):
+        return True
+    # A reentrant one's own backward pass would go on into whatever made this tensor.
+    if not isinstance(value, Tensor) or (is_reentrant and value.requires_grad):
+        return False
+    return version(value) > 0
 
 
 def _checkpointed(options: dict[str, Any], are_state: list[bool]) -> Callable[..., Any]:
     """Dynamo makes an argument of all that the function reads. But a checkpoint saves its
     arguments, and refuses those that change afterwards, as a BatchNorm's statistics do."""
+    is_reentrant = options["use_reentrant"]
     given = [at for at, is_own in enumerate(are_state) if not is_own]
 
     def recomputed(body: GraphModule, *args: Any) -> Any:
         state = [each if is_own else None for each, is_own in zip(args, are_state, strict=True)]
 
-        def function(*inputs: Any) -> Any:
+        def function(_: object, *inputs: Any) -> Any:
             merged = state.copy()
             for at, each in zip(given, inputs, strict=True):
                 merged[at] = each
             return run(body, *merged)
 
-        return checkpoint(function, *[args[at] for at in given], **options)
+        # A reentrant one needs an argument with a gradient, and Dynamo drops one that is not read.
+        anchor = torch.empty(0, device="cpu", requires_grad=True) if is_reentrant else None
+        return checkpoint(function, anchor, *[args[at] for at in given], **options)
 
     return recomputed
 

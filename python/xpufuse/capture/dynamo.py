@@ -342,3 +342,13 @@ def are_the_same(first: Any, second: Any) -> bool:
     first, second = first.realize(), second.realize()
     are_constants = isinstance(first, _ConstantVariable) and isinstance(second, _ConstantVariable)
     return first is second or (are_constants and repr(first.value) == repr(second.value))
+
+
+def example_behind(variable: Any) -> Any:
+    """A tensor's example, a constant's value, or a plain tuple of those. Or else the variable."""
+    variable = variable.realize()
+    if type(variable) is _TupleVariable:
+        return tuple(map(example_behind, variable.items))
+    if isinstance(variable, _TensorVariable):
+        return variable.as_proxy().node.meta["example_value"]
+    return variable.value if isinstance(variable, _ConstantVariable) else variable

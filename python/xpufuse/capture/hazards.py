@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.utils.checkpoint import checkpoint_sequential
 
-from xpufuse.capture import dynamo
+from xpufuse.capture import dynamo, reentrant
 from xpufuse.capture.handlers import Handler, handlers_in
 from xpufuse.runtime.torch_internals import qualified_name, tree_leaves
 
@@ -101,13 +101,21 @@ def is_other_checkpoint(function: Any) -> bool:
     return value is checkpoint_sequential or type(value).__name__ == "_CheckpointedFunction"
 
 
+def reads_gradient_mode(frame: Any, function: Any) -> bool:
+    """Diffusers asks only to choose whether to checkpoint, which changes no value."""
+    return _value_of(function) is torch.is_grad_enabled and _package(frame) != "diffusers"
+
+
 def why_not_checkpoint(args: list[Any], options: dict[str, Any]) -> str | None:
     if not args:
         return OTHER_CHECKPOINT
-    reentrant = options.get("use_reentrant")
-    if reentrant is None or reentrant.as_python_constant() is not False:
-        return "a reentrant checkpoint would become the other kind"
-    return None
+    is_reentrant = reentrant.is_reentrant(options)
+    if is_reentrant is False:
+        return None
+    # PyTorch must warn of a missing kind, and refuse any other keyword.
+    if is_reentrant is not True or options.keys() - {"use_reentrant", "preserve_rng_state"}:
+        return OTHER_CHECKPOINT
+    return reentrant.why_not_arguments(args[1:]) if torch.is_grad_enabled() else None
 
 
 def why_not_stores(stores: Iterable[tuple[Any, Any]]) -> str | None:

@@ -57,6 +57,8 @@ class Trace:
     inputs: dict[str, tuple[float, Any]] = field(default_factory=dict)
     # For each open checkpoint, the attributes that its function has set, before and now.
     stores: list[dict[Hashable, tuple[Any, Any]]] = field(default_factory=list)
+    # How many of those are reentrant, and so run both without gradients and with them.
+    open_reentrant: int = 0
 
 
 @dataclass

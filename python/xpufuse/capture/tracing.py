@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from xpufuse.capture import dynamo, hazards, reasons
+from xpufuse.capture import dynamo, hazards, reasons, reentrant
 from xpufuse.capture.changing_numbers import with_any_floats
 from xpufuse.capture.dynamo import ObservedException, Unsupported
 from xpufuse.capture.traces import ABANDONED, Abandoned, Watch, current
@@ -181,22 +181,35 @@ def _operator(watch: Watch, frame: Any, call: Callable[[], Any], /, *node: Any, 
 def _checkpoint(watch: Watch, frame: Any, call: Callable[[], Any], *args: Any) -> Any:
     """Dynamo is off inside a checkpoint that is in no graph, so only parts are fused there."""
     reason = hazards.why_not_checkpoint(*args[-2:])
+    has_two_modes = reentrant.has_two_modes(args[-1])
     watch.trace.stores.append({})
+    watch.trace.open_reentrant += has_two_modes
     try:
         if reason is None:
             result = call()
-            if (reason := hazards.why_not_stores(watch.trace.stores[-1].values())) is None:
+            reason = reentrant.why_not_result(result) if has_two_modes else None
+            reason = reason or hazards.why_not_stores(watch.trace.stores[-1].values())
+            if reason is None:
                 return result
     except (Unsupported, ObservedException) as error:
         reason = f"a checkpoint's function cannot be traced: {reasons.in_one_line(str(error))}"
     finally:
         watch.trace.stores.pop()
+        watch.trace.open_reentrant -= has_two_modes
     watch.refuse(frame, reason, can_resume=False)
+
+
+def _gradient_query(watch: Watch, frame: Any, call: Callable[[], Any], *_: Any) -> Any:
+    if watch.trace.open_reentrant:
+        watch.refuse(frame, reentrant.ASKS_ABOUT_GRADIENTS, can_resume=False)
+    return call()
 
 
 def _call(watch: Watch, frame: Any, call: Callable[[], Any], /, *args: Any) -> Any:
     if hazards.is_other_checkpoint(args[1]):
         watch.refuse(frame, hazards.OTHER_CHECKPOINT, can_resume=False)
+    if hazards.reads_gradient_mode(frame, args[1]):
+        return _gradient_query(watch, frame, call)
     if reason := hazards.why_not_call(frame, args[1]):
         watch.refuse(frame, reason)
     return call()
@@ -211,6 +224,7 @@ _wrap(dynamo.SIDE_EFFECT, _side_effect)
 _wrap(dynamo.STORE, _store)
 _wrap(dynamo.OPERATOR, _operator)
 _wrap(dynamo.CHECKPOINT, _checkpoint)
+_wrap(dynamo.REQUIRES_GRAD, _gradient_query)
 _wrap(dynamo.CALL, _call)
 _wrap(dynamo.OUTERMOST_CALL, _outermost_call)
 # These also see the calls that Dynamo makes for map(), partial() and the like.

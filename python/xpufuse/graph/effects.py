@@ -43,7 +43,7 @@ def annotate(graph: Graph, inputs_may_alias: bool = False) -> None:
     for node in graph.nodes:
         node.meta["memory"] = sharers[node][0]
         node.meta["writes"] = {memory(each) for each in _overwritten(node)}
-        if schemas.changes_metadata(spelling(node)):
+        if schemas.changes_metadata(spelling(node)) and not _starts_at_a_convolution(node):
             _mark_as_stale(sharers[node], until=node)
 
 
@@ -54,6 +54,15 @@ def _join(sharers: dict[Node, list[Node]], nodes: Sequence[Node]) -> None:
         if kept is not added:
             kept += added
             sharers.update(dict.fromkeys(added, kept))
+
+
+def _starts_at_a_convolution(node: Node) -> bool:
+    """For checkpointing, transformers has the patches' embedding need a gradient. No pass asks
+    whether a convolution's own result does, and nothing else reads it before."""
+    if spelling(node) != "requires_grad_":
+        return False
+    source = node.all_input_nodes[0]
+    return spelling(source).startswith("conv") and all(each >= node for each in source.users)
 
 
 def _mark_as_stale(sharers: Sequence[Node], until: Node) -> None:
