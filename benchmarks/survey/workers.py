@@ -39,11 +39,14 @@ def run_in_workers(
                 plain = plain or outcome
         worker.shutdown()
 
-    for _ in range(jobs):
-        threading.Thread(target=serve, daemon=True).start()
+    threads = [threading.Thread(target=serve, daemon=True) for _ in range(jobs)]
+    for thread in threads:
+        thread.start()
     try:
         for _ in range(sum(map(len, rows))):
             yield finished.get()
+        for thread in threads:
+            thread.join()
     finally:
         for child in multiprocessing.active_children():
             child.kill()
