@@ -1,6 +1,7 @@
 """What the survey needs to know of an architecture."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -29,3 +30,5 @@ class Architecture:
     checkpoint: Callable[[Any, bool], None]
     # The kinds with which stock PyTorch can train it.
     checkpointing: tuple[Checkpointing, ...] = tuple(Checkpointing)
+    # Entered for stock's passes, and not for ours.
+    for_stock: Callable[[], AbstractContextManager[Any]] = nullcontext

@@ -23,6 +23,8 @@ PHASES = {"train": True, "evaluate": False, "train again": True}
 LEAST_SHARE = 0.9
 # Before the watched one. A GPU replays from the fourth.
 STEPS_ON_A_CPU, STEPS_ON_A_GPU = 1, 4
+# A flip in a Hardswish's tail is rare, and can outweigh the errors of a hundred other steps.
+MOST_STEPS_WITH_FLIPS = 128
 # An evaluation folds a BatchNorm into the layer before it, has no dropout, and after a deep stack
 # leaves the loss to PyTorch.
 ONLY_IN_TRAINING = ("batch_norm", "pointwise", "cross_entropy")
@@ -79,8 +81,9 @@ def _run_phases(case: Case, device: str, outcome: Outcome) -> None:
         steps.append(trial.step(is_training, is_watched=True))
         outcome.fusion[phase] = steps[-1].fusion
         # The error of a few numbers is luck, for PyTorch as for us. No step is ever left out.
-        while (found := differences(steps, trial)) and len(steps) < MOST_DRAWS:
-            steps += [trial.step(is_training) for _ in steps[: MOST_DRAWS - len(steps)]]
+        most = MOST_STEPS_WITH_FLIPS if trial.has_flips else MOST_DRAWS
+        while (found := differences(steps, trial)) and len(steps) < most:
+            steps += [trial.step(is_training) for _ in steps[: most - len(steps)]]
         outcome.steps += len(steps)
         outcome.fail("differs", *(f"{phase}: {each}" for each in found))
 

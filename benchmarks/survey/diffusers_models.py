@@ -1,11 +1,14 @@
 """Denoisers and autoencoders of diffusers."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.survey.architecture import Architecture, Batch
@@ -15,6 +18,7 @@ BLOCKS = dict(layers_per_block=1, norm_num_groups=4)
 UNET = dict(BLOCKS, in_channels=4, out_channels=4, block_out_channels=(16,))
 DIT = dict(num_attention_heads=2, attention_head_dim=16, in_channels=4, out_channels=4)
 JOINT = dict(DIT, joint_attention_dim=16, pooled_projection_dim=16)
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _noised(name: str, shape: tuple[int, ...] = LATENTS, **others: tuple[int, ...]) -> Batch:
@@ -107,11 +111,15 @@ ARCHITECTURES = {
         lambda: _noised("hidden_states", encoder_hidden_states=TEXT, pooled_projections=(2, 16)),
         dict(JOINT, num_layers=2, sample_size=8, caption_projection_dim=32, pos_embed_max_size=4),
     ),
-    "flux": _model(
-        "latent-dit",
-        "FluxTransformer2DModel",
-        _flux_batch,
-        dict(JOINT, num_layers=1, num_single_layers=1, axes_dims_rope=(4, 6, 6)),
+    # In bf16 with torch 2.11, cuDNN's attention gives stock's gradients NaNs.
+    "flux": replace(
+        _model(
+            "latent-dit",
+            "FluxTransformer2DModel",
+            _flux_batch,
+            dict(JOINT, num_layers=1, num_single_layers=1, axes_dims_rope=(4, 6, 6)),
+        ),
+        for_stock=partial(sdpa_kernel, WITHOUT_CUDNN),
     ),
     "autoencoder_kl": _model(
         "autoencoder",

@@ -101,8 +101,9 @@ class Trial:
             _load(self._stock, state)
             _load(self._exact, state_on_cpu)
             notes, autocast = Notes(), torch.autocast(self._device.type, self.dtype, is_16_bit)
-            loss, outputs = self._forward(self._stock, batch, autocast, notes)
-            stock = _results(self._stock, loss, outputs)
+            with self._architecture.for_stock():
+                loss, outputs = self._forward(self._stock, batch, autocast, notes)
+                stock = _results(self._stock, loss, outputs)
             mode = Exact(notes, self.floor, minds_kinks=self._stock.training and not is_16_bit)
             with _as_many_updates(self._exact, self._stock):
                 loss, outputs = self._forward(self._exact, batch, mode)
