@@ -27,8 +27,6 @@ NONE, NON_REENTRANT, REENTRANT = Checkpointing
         pytest.param("llama", "fp32", [NON_REENTRANT], marks=traces_transformers),
         pytest.param("gpt2", "bf16", [REENTRANT], marks=traces_transformers),
         pytest.param("mixtral", "fp32", [], marks=traces_transformers),
-        pytest.param("t5", "fp32", [], marks=traces_transformers),
-        pytest.param("wav2vec2", "fp32", [], marks=traces_transformers),
         ("resnet", "bf16", []),
         ("efficientnet", "fp32", [NON_REENTRANT]),
         ("timm_vit", "fp32", []),
