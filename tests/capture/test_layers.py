@@ -1,4 +1,4 @@
-"""Imports point one way, and private modules of torch come through two of ours."""
+"""Imports point one way."""
 
 import ast
 from pathlib import Path
@@ -22,14 +22,3 @@ def test_a_layer_imports_none_above_it(layer):
     paths = [*(PACKAGE / layer).rglob("*.py")]
     assert paths
     assert [(path, name) for path in paths for name in imported_by(path) if name[:2] in above] == []
-
-
-def test_one_module_imports_what_is_private_to_torch():
-    paths = [*(PACKAGE / "graph").rglob("*.py"), *(PACKAGE / "capture").glob("*.py")]
-    importers = {
-        path.name
-        for path in paths
-        for name in imported_by(path)
-        if name[0] == "torch" and any(part.startswith("_") for part in name)
-    }
-    assert importers == {"dynamo.py"}

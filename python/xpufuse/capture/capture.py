@@ -84,7 +84,7 @@ class Capture:
     ) -> Any:
         """As run_own_code. If the module had better run in parts, nothing runs and the result is
         ABANDONED. Guards remember that for this kind of call, so the caller need not."""
-        compiled = self._compiled or self._compile()
+        compiled = self._compiled or self._compile(module)
         # A checkpoint must recompute a call as it was made.
         if is_recomputed():
             compiled = partial(oldest_graph_first, compiled)
@@ -104,7 +104,7 @@ class Capture:
             warn_of_failure(module, watch.failure)
         return result
 
-    def _compile(self) -> Any:
+    def _compile(self, module: nn.Module) -> Any:
         # To rebuild a ModelOutput, torch 2.5's Dynamo takes `torch` from the frame's globals.
         if torch.__version__ < "2.6":
             for name in ("generic", "output_capturing"):
@@ -113,5 +113,10 @@ class Capture:
         function = types.FunctionType(self._history.entry, run_own_code.__globals__)
         backend = update_wrapper(partial(xpufuse, options=asdict(self.settings)), xpufuse)
         vars(backend)["compiler_name"] = "xpufuse"
-        self._compiled = dynamo.compiled(function, backend, on_cache_miss)
+        try:
+            self._compiled = dynamo.compiled(function, backend, on_cache_miss)
+        except (AttributeError, TypeError) as error:  # This Dynamo is not as we know it.
+            self._compiled, failure = lambda *_, **__: ABANDONED, f"{type(error).__name__}: {error}"
+            self.refusals[f"capturing failed with {failure}"] = None
+            warn_of_failure(module, failure)
         return self._compiled

@@ -39,6 +39,8 @@ divide_checkpoint_options = required(
 set_latest_first = optional(f"{_NATIVE}._set_lru_cache", lambda _: None)
 
 _optimize = required("torch._dynamo.eval_frame.optimize")
+# What that gives if the environment has turned Dynamo off.
+_TurnedOff = required("torch._dynamo.eval_frame._NullDecorator")
 _IS_SUPPORTED = place("torch._dynamo.eval_frame.is_dynamo_supported")
 _OptimizedModule = required("torch._dynamo.eval_frame.OptimizedModule")
 _CatchErrorsWrapper: Any = required("torch._dynamo.convert_frame.CatchErrorsWrapper")
@@ -181,7 +183,7 @@ def compiled(function: Any, backend: Callable[..., Any], on_cache_miss: Callable
             return on_cache_miss(frame.f_code, partial(super().__call__, frame, *args))
 
     context = _optimize(backend)
-    if hasattr(context, "callback"):  # Or the environment has turned Dynamo off.
+    if not isinstance(context, _TurnedOff):
         context.callback.__class__ = Callback
     return context(function)
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from xpufuse.capture import dynamo, regions, tracing
+from xpufuse.capture import dynamo, regions, traces
 from xpufuse.capture.alarm import Alarm
 from xpufuse.capture.binding import BoundForward
 from xpufuse.capture.capture import Capture
@@ -117,7 +117,7 @@ class Entry:
         compiler = set_frame_callback(None)
         try:
             if (
-                (compiler and tracing.current.watch is None)
+                (compiler and traces.current.watch is None)
                 or (regions.current.is_unchanged and not is_recomputed())
                 or (called is not module and (is_replica(called) or not Entry.of(called)))
             ):

@@ -110,8 +110,8 @@ def detach(model: nn.Module) -> list[Forward | Entry]:
     """Returns what install() would put back."""
     detached: list[Forward | Entry] = []
     for module in model.modules():
-        for found in filter(None, (Forward.within(module), Entry.of(module))):
-            if isinstance(found, Entry) or found.is_active:
+        for found in (Forward.within(module), Entry.of(module)):
+            if found and (isinstance(found, Entry) or found.is_active):
                 if found.region and found.region.decoder:
                     found.region.decoder.forget()
                 found.uninstall()

@@ -240,7 +240,8 @@ class _Link(torch.autograd.Function):
         ctx.save_for_backward(x, weight, bias)
         ctx.formula = formula
         shape = (*x.shape[:-1], weight.size(0))
-        return wrapper_subclass(LazyLogits, shape, dtype=dtype, device=x.device)
+        logits: Tensor = wrapper_subclass(LazyLogits, shape, dtype=dtype, device=x.device)
+        return logits
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

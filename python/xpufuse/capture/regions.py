@@ -138,7 +138,7 @@ class Region:
             self._has_asked_for_decoder = True
             for provide in decoders.providers:
                 provide(module)
-        return self.decoder and self.decoder.prepare(module, previous, args, kwargs)
+        return self.decoder.prepare(module, previous, args, kwargs) if self.decoder else None
 
     def _plan(self, module: nn.Module) -> None:
         self._structure, self._children = structure_of(module), _ids(module)

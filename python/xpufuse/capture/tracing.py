@@ -18,8 +18,6 @@ from xpufuse.capture.dynamo import ObservedException, Unsupported
 from xpufuse.capture.traces import ABANDONED, Abandoned, Watch, current
 from xpufuse.runtime.private_names import why_unsupported
 
-__all__ = ["current"]
-
 # The guards on a module's mode and hooks, by their names.
 _MODE_OR_HOOKS = re.compile(r"L\[.*(training|_hooks)('\])?")
 _MOVES = "POP_TOP", "LOAD_CONST", "LOAD_FAST", "STORE_FAST"

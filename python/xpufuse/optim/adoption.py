@@ -20,7 +20,8 @@ def adopt(optimizer: Optimizer) -> bool:
 
     It takes PyTorch's SGD, Adam and AdamW, and their subclasses, unless the step was replaced.
     """
-    fused = _fused_class(type(unwrapped(optimizer)))
+    given: type = type(unwrapped(optimizer))
+    fused = _fused_class(given)
     return not warn_if_unsupported() and fused is not None and _change_class(optimizer, fused)
 
 

@@ -195,6 +195,7 @@ _queue_callback = required("torch.autograd.Variable._execution_engine.queue_call
 _excluded = required("torch._C._SetExcludeDispatchKeyGuard")
 _AUTOGRAD_KEY = required("torch._C.DispatchKey.AutogradFunctionality")
 _VIEW_KEY = required("torch._C.DispatchKey.ADInplaceOrView")
+required("torch._C._FunctionBase._raw_saved_tensors")
 _gradient_hooks = reader("torch.Tensor._backward_hooks")
 _accumulation_hooks = reader("torch.Tensor._post_accumulate_grad_hooks")
 
@@ -271,6 +272,7 @@ for _kind in ("forward", "forward_pre", "backward", "backward_pre"):
 # The methods behind .to(), and behind DataParallel's replicas.
 _, APPLY = place("torch.nn.Module._apply")
 _, REPLICATE = place("torch.nn.Module._replicate_for_data_parallel")
+required("torch.nn.Module._is_replica", sample=getattr(_module, REPLICATE, nn.Module)())
 # A module's call with all its hooks.
 _, CALL = place("torch.nn.Module._call_impl")
 # The attribute to which a module's __call__ hands over, if it is set. Copies and pickles drop it.
@@ -299,8 +301,8 @@ def is_replica(module: nn.Module) -> bool:
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """By FSDP's fully_shard()."""
-    return hasattr(module, "_get_fsdp_state")
+    """By fully_shard(), whose class is private before torch 2.6."""
+    return any(each.__name__ == "FSDPModule" for each in type(module).__mro__)
 
 
 def is_fx_tracing() -> bool:
@@ -333,7 +335,7 @@ def jit_function(name: str) -> Any:
 # Optimizers
 
 # Its constructor would load Dynamo. It is of a subclass, because this wraps its class's step.
-_optimizer = object.__new__(type("Sample", (Optimizer,), {}))
+_optimizer: Optimizer = object.__new__(type("Sample", (Optimizer,), {}))
 _optimizer.__setstate__({"defaults": {}})
 required("torch.optim.Optimizer._optimizer_step_pre_hooks", sample=_optimizer)
 required("torch.optim.Optimizer._optimizer_step_post_hooks", sample=_optimizer)

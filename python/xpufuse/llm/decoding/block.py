@@ -25,7 +25,10 @@ class BlockDecoder(Decoder):
             return partial(tracer.call_block, partial(self._recording_for, target), call)
         shape = args[0].shape if type(args[0]) is Tensor else ()
         fits = len(shape) == 3 and 0 < shape[0] <= LARGEST_BATCH and 0 < shape[1] <= MOST_TOKENS
-        return partial(*self._recording_for(target, call)) if fits and not why_watched() else None
+        if not fits or why_watched():
+            return None
+        recording, inputs = self._recording_for(target, call)
+        return partial(recording, inputs)
 
     def _recording_for(self, target: Target, call: Call) -> tuple[Recording, list[Any]]:
         x = call[0][0]

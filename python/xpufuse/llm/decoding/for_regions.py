@@ -9,6 +9,7 @@ from xpufuse.capture.forward import region_of
 from xpufuse.llm.decoding.block import BlockDecoder
 from xpufuse.llm.decoding.model import ModelDecoder
 from xpufuse.llm.layers import blocks_of
+from xpufuse.runtime.torch_internals import APPLY, is_sharded
 
 
 def provide(module: nn.Module) -> None:
@@ -25,16 +26,16 @@ def _give(module: nn.Module, kind: type[BlockDecoder | ModelDecoder]) -> None:
     region = region_of(module)
     model = region and region.decoder is None and region.optimized.model()
     # FSDP gathers the weights to other addresses for each generation.
-    if region and model and not any(hasattr(each, "_get_fsdp_state") for each in model.modules()):
+    if region and model and not any(map(is_sharded, model.modules())):
         region.decode_with(kind(module))
-        if "_apply" not in vars(PreTrainedModel):
-            PreTrainedModel._apply = _apply
+        if APPLY not in vars(PreTrainedModel):
+            setattr(PreTrainedModel, APPLY, _apply)
 
 
 def _apply(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Behind `.to()`. It is on the class, so that copies and pickles know nothing of it."""
     try:
-        return super(PreTrainedModel, model)._apply(*args, **kwargs)
+        return getattr(super(PreTrainedModel, model), APPLY)(*args, **kwargs)
     finally:
         if region := region_of(model):
             region.release_old_weights()

@@ -10,6 +10,7 @@ from xpufuse import pickles
 from xpufuse.capture.capture import run_own_code
 from xpufuse.capture.forward import Forward
 from xpufuse.llm.decoding.decoder import Decoder
+from xpufuse.runtime.torch_internals import APPLY
 
 
 class DecodingForward(Forward):
@@ -27,7 +28,7 @@ class DecodingForward(Forward):
 
     def install(self) -> None:
         super().install()
-        vars(self.module)["_apply"] = self._apply
+        vars(self.module)[APPLY] = self._apply
 
     def uninstall(self) -> None:
         super().uninstall()
@@ -50,7 +51,7 @@ class DecodingForward(Forward):
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
         """Behind `.to()`, after which the recordings would keep the old weights alive."""
         self.decoder.forget()
-        return type(self.module)._apply(self.module, function, recurse)  # type: ignore[no-any-return]
+        return getattr(type(self.module), APPLY)(self.module, function, recurse)  # type: ignore[no-any-return]
 
     def copy_for(self, module: nn.Module) -> Self:
         twin = super().copy_for(module)

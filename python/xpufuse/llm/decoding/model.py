@@ -19,6 +19,7 @@ from xpufuse.llm.decoding.model_tracing import MASK, Layout
 from xpufuse.llm.decoding.replay import Replay
 from xpufuse.llm.layers import blocks_of
 from xpufuse.runtime.backends import device_graphs
+from xpufuse.runtime.private_names import why_unsupported
 from xpufuse.runtime.torch_internals import is_profiling
 
 # In the whole batch. A replay is made for one number of tokens, and more have little to gain.
@@ -68,7 +69,7 @@ def unpickled(
     module: nn.Module, previous: Callable[..., Any] | None, is_active: bool = True
 ) -> DecodingForward:
     forward = ModelForward(module) if _is_model(module) else BlockForward(module)
-    forward.previous, forward.is_active = previous, is_active
+    forward.previous, forward.is_active = previous, is_active and not why_unsupported()
     return forward
 
 

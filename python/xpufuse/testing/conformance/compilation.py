@@ -27,7 +27,7 @@ class _OurCalls(TorchDispatchMode):  # type: ignore[misc]
     """Collects what reaches torch.ops.xpufuse."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.calls: list[tuple[Any, tuple[Any, ...]]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
