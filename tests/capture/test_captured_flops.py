@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from judging import Net, kernels_of
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -75,6 +76,21 @@ def test_our_operators_count_once_outside_a_graph(dtype, trains):
         xpufuse.functional.linear_cross_entropy(x, weight, labels)
         F.linear(x, weight)
     assert (flops.captured, flops.total) == (2 * 2 * 8 * 16 * 24, 3 * 2 * 8 * 16 * 24)
+
+
+@pytest.mark.parametrize(
+    "product",
+    [nn.Linear(8, 8), nn.Conv2d(8, 4, 3), lambda x: x @ x.mT],
+    ids=["linear", "conv", "matmul"],
+)
+def test_a_product_counts_with_steps_in_its_epilogue(product):
+    stock = Net(lambda m, x: m.product(x).relu() * 0.3 + 1, product=product)
+    ours, x = xpufuse.optimize(copy.deepcopy(stock)), torch.randn(2, 8, 8, 8)
+    for _ in range(3):
+        with captured_flops() as flops, xpufuse.record() as calls:
+            ours(x)
+        assert len(kernels_of(calls)) == 1
+        assert flops.captured == flops.total == pytorchs_count(stock, x)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

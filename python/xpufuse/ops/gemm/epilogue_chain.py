@@ -18,6 +18,7 @@ from xpufuse.ops.residual import route_with_residual
 from xpufuse.runtime.backends import Backend, Plan
 from xpufuse.runtime.choice import choose
 from xpufuse.runtime.eligibility import why_not_eager
+from xpufuse.runtime.flop_marks import marked
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.operator import Implementation
 from xpufuse.switches import switches
@@ -55,7 +56,8 @@ class EpilogueChain(Chained):
             chain, operands = self._fit(choice.backend, head, steps, shape)
             if len(operands) > len(steps) - len(rest):
                 head = self.product.for_originals(head, originals) if originals else head
-                out = self.run(choice, ChainArgs(args.x, head, chain, operands), originals)
+                chained = ChainArgs(args.x, head, chain, operands)
+                (out,) = marked(self.name, head, lambda: (self.run(choice, chained, originals),))
                 return finish(self.name, out, steps[len(operands) :])
         out = route_with_residual(self.product, plain, shape, objection, originals)
         return finish(self.name, out, rest)
