@@ -30,6 +30,8 @@ def in_one_line(message: str) -> str:
             return plain
     if raised := re.search(r"raised exception (\w+)", message):
         return f"the code raises {raised[1]}"
+    if skipped := re.search(r"intentionally marked that the function `([^`]+)`", message):
+        return f"Dynamo does not trace {skipped[1]}"
     explanation = re.search(r"^ *Explanation: (.+)", message, re.MULTILINE)
     line = explanation[1] if explanation else message.strip().partition("\n")[0]
     sentence = line.partition(". ")[0].rstrip(". ")
