@@ -222,6 +222,33 @@ def test_lazy_layers():
     assert runs_kernels(model)
 
 
+def test_lazy_layers_in_different_graphs_draw_their_own_weights():
+    def function(m, x):
+        x = m.first(x).relu()
+        dynamo.graph_break()
+        return m.second(x)
+
+    def initialized(prepare):
+        torch.manual_seed(0)
+        model = prepare(Net(function, first=nn.LazyLinear(16), second=nn.LazyLinear(16)))
+        model(X)
+        return model.state_dict(), torch.get_rng_state()
+
+    torch.testing.assert_close(initialized(xpufuse.optimize), initialized(lambda model: model))
+
+
+@pytest.mark.skipif(
+    not hasattr(torch._dynamo.config, "invalidate_compile_context_weakrefs"),
+    reason="this Dynamo keeps weak references",
+)
+def test_a_parameter_can_be_swapped_after_a_call():
+    model, other = xpufuse.optimize(mlp()), mlp()
+    model(X)
+    for pair in zip(model.parameters(), copy.deepcopy(other).parameters(), strict=True):
+        torch.utils.swap_tensors(*pair)
+    torch.testing.assert_close(model(X), other(X))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_recomputes_with_the_same_dropout(reentrant):
     inner = nn.Sequential(*mlp(), nn.Dropout(0.5))
@@ -312,7 +339,11 @@ def test_with_torch_compile_in_either_order(optimize_first):
             lambda model: torch.jit.trace(model, X),
             marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="it was removed"),
         ),
-        lambda model: torch.export.export(model, (X,)).module(),
+        lambda model: torch.export.export(model, (X,), strict=False).module(),
+        pytest.param(
+            lambda model: torch.export.export(model, (X,), strict=True).module(),
+            marks=pytest.mark.skipif(torch.__version__ < "2.7", reason="it does not say so"),
+        ),
     ],
 )
 def test_an_exported_model_is_plain_pytorch(export):

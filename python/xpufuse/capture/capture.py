@@ -45,6 +45,8 @@ CONFIG = {
     "rewrite_assert_with_torch_assert": False,
     # It collects while the trace is still alive, which leaves that to a full collection.
     "run_gc_after_compile": False,
+    # Or weak references to the parameters would outlast the trace, and bar swap_tensors.
+    "invalidate_compile_context_weakrefs": True,
     # Or every call would mark its first instructions for the profiler.
     "record_runtime_overhead": False,
 }

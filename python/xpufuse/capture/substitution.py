@@ -19,6 +19,8 @@ def is_wanted() -> bool:
     """Whether the trace under way is for another compiler, in a Dynamo that can trace a mode."""
     if torch.__version__ < "2.6" or why_unsupported():
         return False
+    if torch.__version__ >= "2.7" and torch.compiler.is_exporting():
+        return False
     try:
         return dynamo.backend_name() not in _OUR_BACKENDS
     except AttributeError:

@@ -14,6 +14,7 @@ from xpufuse.capture import hazards, reasons
 from xpufuse.capture.changing_numbers import Numbers
 from xpufuse.capture.dynamo import Unsupported
 from xpufuse.capture.handlers import is_in_python_block
+from xpufuse.capture.lazy_modules import RandomStates
 from xpufuse.capture.private_code import PrivateCode
 
 # What a capture returns if it has run nothing, and the call is better made in parts.
@@ -50,6 +51,8 @@ class Trace:
     # The guards of earlier attempts that a graph break may depend on, and the latest such break.
     guards: list[Any] = field(default_factory=list)
     unsupported: BaseException | None = None
+    # As the lazy modules that it has initialized left them.
+    random_states: RandomStates = field(default_factory=dict)
 
     # These are of the attempt under way. Whether it has changed an object that was there before:
     has_side_effects: bool = False

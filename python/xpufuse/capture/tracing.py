@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from xpufuse.capture import dynamo, hazards, reasons, reentrant
+from xpufuse.capture import dynamo, hazards, lazy_modules, reasons, reentrant
 from xpufuse.capture.changing_numbers import with_any_floats
 from xpufuse.capture.dynamo import ObservedException, Unsupported
 from xpufuse.capture.traces import ABANDONED, Abandoned, Watch, current
@@ -58,6 +58,8 @@ def _trace(watch: Watch, frame: Any, call: Callable[[], Any], root: Any) -> None
     trace.has_side_effects, trace.inputs, trace.stores = False, {}, []
     for guard in trace.guards:
         output.guards.add(guard)
+    lazy_modules.set_random_states(trace.random_states)
+    lazy_devices = lazy_modules.devices_of_lazy_parameters(watch.module)
     try:
         call()
     except dynamo.Restart:
@@ -70,6 +72,8 @@ def _trace(watch: Watch, frame: Any, call: Callable[[], Any], root: Any) -> None
             raise
         trace.has_given_up = True
         dynamo.end_trace_with(output, ABANDONED)
+    finally:
+        trace.random_states |= lazy_modules.random_states(lazy_devices)
     for name, number in trace.inputs.items():
         if watch.history.numbers.needs_a_graph_for_each_value((id(trace.code), name), *number):
             trace.is_last = True
