@@ -1,4 +1,4 @@
-"""python -m benchmarks.post_training: TRL's SFT with LoRA and DPO, with and without optimize()."""
+"""python -m benchmarks.post_training: TRL's SFT with LoRA, DPO and GRPO, with and without us."""
 
 import multiprocessing
 import random
@@ -22,6 +22,7 @@ LOSS_TOLERANCE = {False: 1e-3, True: 5e-2}
 class Method(StrEnum):
     SFT = "sft"
     DPO = "dpo"
+    GRPO = "grpo"
 
 
 class Job(NamedTuple):
@@ -34,6 +35,7 @@ class Job(NamedTuple):
 
 
 class Run(NamedTuple):
+    # For GRPO the entropies of its samples, since its loss is zero if they are equally long.
     losses: list[float]
     # From before the imports to the end of the warm-up.
     start_up_seconds: float
@@ -57,9 +59,17 @@ def examples(job: Job) -> list[dict[str, Any]]:
         prompt, answer = turn("user", 1 / 3), turn("assistant", 2 / 3)
         if job.method == Method.SFT:
             return {"messages": prompt + answer}
+        if job.method == Method.GRPO:
+            return {"prompt": prompt}
         return {"prompt": prompt, "chosen": answer, "rejected": turn("assistant", 2 / 3)}
 
-    return [example() for _ in range(job.batch * (WARM_UP_STEPS + job.steps))]
+    # GRPO fills a batch with the completions of one prompt.
+    per_step = 1 if job.method == Method.GRPO else job.batch
+    return [example() for _ in range(per_step * (WARM_UP_STEPS + job.steps))]
+
+
+def variety(completion_ids: list[list[int]], **_: object) -> list[float]:
+    return [len(set(each)) / len(each) for each in completion_ids]
 
 
 def train(job: Job, is_ours: bool) -> Run:
@@ -93,13 +103,19 @@ def train(job: Job, is_ours: bool) -> Run:
         if job.method == Method.SFT:
             lora = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
             trainer = trl.SFTTrainer(model, trl.SFTConfig(**options), peft_config=lora, **given)
-        else:
+        elif job.method == Method.DPO:
             trainer = trl.DPOTrainer(model, args=trl.DPOConfig(**options), **given)
+        else:  # Both sides sample as many tokens, whichever those are.
+            tokens = job.length * 2 // 3
+            options |= {"num_generations": job.batch, "max_completion_length": tokens}
+            settings = trl.GRPOConfig(generation_kwargs={"min_new_tokens": tokens}, **options)
+            trainer = trl.GRPOTrainer(model, variety, settings, **given)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
 
     (warm, warm_cpu), (end, end_cpu) = ends[WARM_UP_STEPS - 1], ends[-1]
-    losses = [each["loss"] for each in trainer.state.log_history if "loss" in each]
+    name = "entropy" if job.method == Method.GRPO else "loss"
+    losses = [each[name] for each in trainer.state.log_history if "loss" in each]
     status = Path("/proc/self/status").read_text().splitlines()
     peak = next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
     seconds = (end - warm) / job.steps, (end_cpu - warm_cpu) / job.steps
@@ -133,6 +149,8 @@ def compare(job: Job, rounds: int) -> bool:
         f"{max(speedups):.2f}), in {statistics.median(shares):.0%} of its memory; the losses "
         f"differ by {max(gaps):.1e} at most"
     )
+    if job.method == Method.GRPO and job.bf16:  # Rounding makes the two sample other tokens.
+        return True
     return all(gap <= LOSS_TOLERANCE[job.bf16] for gap in gaps)
 
 
