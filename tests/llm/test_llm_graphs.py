@@ -1,12 +1,13 @@
 """A token as a device graph. On the CPU, the graphs are emulated as in tests/replay."""
 
+import copy
 import importlib
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from tiny_models import DEVICE, assert_generate_alike, generate, prompt, stock_and_optimized
+from tiny_models import DEVICE, assert_generate_alike, generate, prompt, stock_and_optimized, tiny
 
 import xpufuse
 from xpufuse.llm.decoding import replay
@@ -92,3 +93,30 @@ def test_graphs_can_be_freed_and_switched_off(graphs):
     assert not replay._pools
     assert_generate_alike(model, stock)
     assert graphs == [4, 4]
+
+
+@pytest.fixture
+def kernels():
+    """The emulation cannot replay a reference's backward pass."""
+    with xpufuse.force_kernels():
+        yield
+
+
+def test_training_and_generation_take_turns_with_their_graphs(graphs, kernels):
+    stock = tiny(num_hidden_layers=6).train()
+    model, tokens = xpufuse.optimize(copy.deepcopy(stock)), prompt(length=8)["input_ids"]
+    counts = []
+    for _ in range(5):
+        losses = [each(tokens, labels=tokens, use_cache=False).loss for each in (model, stock)]
+        # What the step has saved for backward must outlast the tokens' graph.
+        assert_generate_alike(model, stock, length=1, new=3)
+        for each, loss in zip((model, stock), losses, strict=True):
+            each.zero_grad()
+            loss.backward()
+            torch.optim.SGD(each.parameters(), lr=1e-3).step()
+        gradients = ([x.grad for x in each.parameters()] for each in (model, stock))
+        torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+        counts.append((xpufuse.report(model).replays, sum(graphs)))
+    (steps, all_replays), (later_steps, later_replays) = counts[-2:]
+    assert later_steps > steps
+    assert later_replays - all_replays >= later_steps - steps + 2
