@@ -139,13 +139,18 @@ def quantizes_or_says_why_not(name):
     torch.testing.assert_close(ours, theirs)
 
 
-def without_optional(name):
-    hide(name)
+def without_optional(names, captures):
+    hide(*names)
     import_xpufuse()
     with warned_once_of(None), xpufuse.force_kernels(), xpufuse.record() as calls:
-        model, optimizer = xpufuse.optimize(*with_optimizer())
+        model, optimizer = with_optimizer(xpufuse.optim.Adam)
+        torch.testing.assert_close(
+            xpufuse.functional.linear(X, *model[0].parameters()), model[0](X)
+        )
+        if captures:
+            xpufuse.optimize(model)
         torch.testing.assert_close(trained(model, optimizer), STOCK)
-        assert xpufuse.report(model).fused["linear + gelu"] == 1
+        assert not captures or xpufuse.report(model).fused["linear + gelu"] == 1
     assert {call.operator for call in calls if call.backend != "torch"} >= {"linear", "adam"}
 
 
@@ -216,11 +221,12 @@ def main():
             if declared[name]:
                 check(name, without_required, name, name in early, pickled)
             else:
-                check(name, without_optional, name)
+                check(name, without_optional, [name], name not in early)
 
     required = [name for name, is_required in declared.items() if is_required]
     check("operators", operators_without, required)
     check("interfaces", interfaces_without, required, pickled)
+    check("captures", without_optional, declared.keys() - required, True)
     # These are half of the import, and only a compiler or a mode reads what they register.
     torch.library.register_fake = torch.library.register_autograd = lambda *_, **__: None
     check_each(name for name in declared if name in early)

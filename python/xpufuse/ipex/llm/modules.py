@@ -17,7 +17,7 @@ __getattr__ = successors.refusal(__name__)
 def _is_plain(linear: nn.Module) -> bool:
     """Any other, such as one with an adapter or a hook, has to be called."""
     return type(linear).forward is nn.Linear.forward and not (
-        may_have_hooks(linear) or "forward" in vars(linear)
+        may_have_hooks(linear) or "forward" in linear.__dict__  # Torch 2.5 cannot trace vars().
     )
 
 
