@@ -175,6 +175,14 @@ def test_the_users_compiler_keeps_the_submodules_after_a_break():
     assert theirs
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_submodule_can_be_scripted():
+    from torch.jit._script import script  # Recent versions have it under no other name.
+
+    model = xpufuse.optimize(Task())
+    torch.testing.assert_close(script(model.net)(X), model.step(X))
+
+
 def test_torch_fx_traces_the_submodules():
     class Pair(nn.Module):
         def __init__(self):

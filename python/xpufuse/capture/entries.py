@@ -26,6 +26,7 @@ from xpufuse.runtime.torch_internals import (
     CALL_SLOT,
     FORWARD_CALLERS,
     SLOT_CALLER,
+    UNSCRIPTED_ATTRIBUTES,
     call_slot_with_hooks,
     is_recomputed,
     is_replica,
@@ -34,6 +35,9 @@ from xpufuse.runtime.torch_internals import (
 
 # Dynamo cannot trace the first, and the second is called to read a weight.
 _LEFT_ALONE = torch.jit.ScriptModule, ParametrizationList
+
+# TorchScript would raise at the slot's annotation.
+UNSCRIPTED_ATTRIBUTES.append(CALL_SLOT)
 
 
 class Optimized:

@@ -277,6 +277,8 @@ required("torch.nn.Module._is_replica", sample=getattr(_module, REPLICATE, nn.Mo
 _, CALL = place("torch.nn.Module._call_impl")
 # The attribute to which a module's __call__ hands over, if it is set. Copies and pickles drop it.
 _, CALL_SLOT = place("torch.nn.Module._compiled_call_impl")
+# The attributes of a module that TorchScript passes over.
+UNSCRIPTED_ATTRIBUTES: list[str] = optional("torch.jit._recursive.ignored_attributes", [])
 SLOT_CALLER = required("torch.nn.Module._wrapped_call_impl", lambda: None).__code__
 _call = required(f"torch.nn.Module.{CALL}", lambda: None)
 # That call, which runs what is in the slot in place of the module's forward.
