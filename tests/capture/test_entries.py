@@ -65,6 +65,16 @@ def test_a_submodule_computes_in_the_dtype():
     torch.testing.assert_close(out, stock.net(X), rtol=0.02, atol=0.02)
 
 
+def test_a_submodule_is_recomputed_in_the_dtype_after_the_model_has_called_it():
+    model = xpufuse.optimize(Stack().eval(), dtype=torch.bfloat16)
+    block, found = model.blocks[0], []
+    for between in (lambda x: x, model):
+        out = checkpoint(block, X, use_reentrant=False)
+        between(X)
+        found.append(torch.autograd.grad(out.sum(), [*block.parameters()]))
+    torch.testing.assert_close(*found)
+
+
 def test_a_part_that_is_kept_in_fp32_is_recomputed_in_fp32():
     def function(m, x):
         with torch.autocast("cpu", enabled=False):

@@ -18,6 +18,7 @@ from xpufuse.runtime.eligibility import why_transformed
 from xpufuse.runtime.torch_internals import (
     dispatch_mode_count,
     has_global_module_hooks,
+    is_any_autocast_enabled,
     is_fx_tracing,
     is_in_backward,
     is_recomputed,
@@ -64,6 +65,8 @@ class Region:
     def __init__(self, optimized: "Optimized", is_root: bool = False) -> None:
         self.optimized = optimized
         self._is_root = self._was_outermost = is_root
+        # The same of its latest calls outside autocast and inside, which a recomputation repeats.
+        self._were_outermost = [is_root, is_root]
         self._idle = IdleCalls()
         self.tally = tally.Tally()
 
@@ -87,8 +90,12 @@ class Region:
             call = self.decoder and self.decoder.prepare(module, previous, args, kwargs)
             return call() if call else run_own_code(module, previous, *args, **kwargs)
         # A checkpoint's recomputation has nothing around it, but must be as the first call was.
-        if not is_in_backward():
+        is_autocast = is_any_autocast_enabled()
+        if is_in_backward():
+            self._was_outermost = self._were_outermost[is_autocast]
+        else:
             self._was_outermost = self._is_root or not current.is_inside
+            self._were_outermost[is_autocast] = self._was_outermost
             if self._was_outermost and (model := self.optimized.model()) is not None:
                 frameworks.adapt(model)
         outer = current.is_inside, current.is_unchanged
