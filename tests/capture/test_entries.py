@@ -124,6 +124,15 @@ def test_a_trainers_forward_that_calls_the_parts_itself(order):
     assert calls_of(model, X) == calls_of(partial(model, own=True), X) == []
 
 
+def test_a_child_that_is_put_into_a_model_without_a_forward():
+    model = xpufuse.optimize(Task())
+    for _ in range(2):
+        model.net = Task().net
+        assert calls_of(model.step, X) == ["linear", "linear"]
+    xpufuse.restore(model).net = Task().net
+    assert calls_of(model.step, X) == []
+
+
 def test_layers_that_are_put_in_after_the_first_call():
     model = xpufuse.optimize(Stack())
     before = calls_of(model, X)

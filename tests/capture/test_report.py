@@ -240,6 +240,26 @@ def test_only_the_first_call_of_a_kind_is_watched(monkeypatch):
     assert not any(each._post_accumulate_grad_hooks for each in model.parameters())
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_validating_on_nested_tensors_prints_nothing(capfd):
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 32, batch_first=True)
+    model = nn.TransformerEncoder(layer, 8).eval()
+    x, padding = torch.randn(2, 4, WIDTH), torch.arange(4) >= torch.tensor([[4], [2]])
+    with torch.no_grad():
+        expected = model(x, src_key_padding_mask=padding)
+        found = xpufuse.optimize(model)(x, src_key_padding_mask=padding)
+        model.layers[0](torch.nested.nested_tensor([x[0], x[1, :2]]))
+    torch.testing.assert_close(found, expected)
+    assert capfd.readouterr().err == ""
+
+
+def test_a_child_that_is_put_in_before_any_call_can_warn():
+    model = xpufuse.optimize(nn.Module())
+    model.net = mlp()
+    with pytest.warns(xpufuse.FallbackWarning, match="no call that we can capture"):
+        F.linear(torch.ones(WIDTH), model.net[0].weight).sum().backward()
+
+
 def test_a_profiler_of_the_users_around_or_inside_the_first_call():
     def finish(self, x):
         with torch.autograd.profiler.profile() as profile:

@@ -8,10 +8,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from xpufuse.capture import late_children
 from xpufuse.capture.alarm import Alarm
 from xpufuse.capture.running import runner
 from xpufuse.capture.tally import CallKind, Tally
-from xpufuse.capture.watching import Sample, watch
+from xpufuse.capture.watching import Sample, has_nested_tensors, watch
 
 # For a region whose calls keep changing, as with dropped layers or a loop of varying length.
 MOST_WATCHES = 12
@@ -32,13 +33,16 @@ class Ledger:
         """Even if no call ever reaches us."""
         self.optimizer = None if optimizer is None else weakref.ref(optimizer)
         self.alarm.arm(model.parameters())
+        late_children.listen()
 
-    def follow(self, tally: Tally, run: Callable[[], Any]) -> Any:
+    def follow(self, tally: Tally, run: Callable[[], Any], module: nn.Module, inputs: Any) -> Any:
         trains, before, sample = torch.is_grad_enabled(), self.captured_calls, None
         if not tally.is_due[trains]:
             result = run()
         elif runner.instead:  # explain() is watching.
             return run()
+        elif has_nested_tensors(module, inputs):
+            result, sample = run(), Sample(None, [])
         else:
             result, sample = watch(run)
         kind = tally.kinds[trains, self.captured_calls - before]

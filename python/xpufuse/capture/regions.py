@@ -107,7 +107,7 @@ class Region:
             run = partial(self._run, module, previous, args, kwargs)
             if (dtype := self.optimized.dtype) is not None:
                 run = partial(in_dtype, dtype, module, run)
-            return self.optimized.ledger.follow(self.tally, run)
+            return self.optimized.ledger.follow(self.tally, run, module, (args, kwargs))
         finally:
             current.is_inside, current.is_unchanged = outer
 

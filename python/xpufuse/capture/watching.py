@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 
 from xpufuse import recording
 from xpufuse.capture.flops import CONVOLUTION, Counter, Event, Flops, Shapes, matters
@@ -22,6 +23,7 @@ from xpufuse.runtime.torch_internals import (
     is_profiling,
     is_thread_profiled,
     start_thread_profiler,
+    tree_leaves,
 )
 
 # One call at a time is watched.
@@ -48,6 +50,19 @@ def watch(run: Callable[[], Any]) -> tuple[Any, Sample | None]:
         counter.add(_events(records))
     is_whole = thread_profiler.records and not counter.has_gaps
     return result, Sample(counter.flops if is_whole else None, calls)
+
+
+def has_nested_tensors(module: nn.Module, inputs: Any) -> bool:
+    """As far as can be foreseen. The profiler would print a stack trace for each one's shape."""
+    is_given = any(isinstance(each, Tensor) and each.is_nested for each in tree_leaves(inputs))
+    return is_given or any(map(_nests_padded_batches, module.modules()))
+
+
+def _nests_padded_batches(module: nn.Module) -> bool:
+    if not isinstance(module, nn.TransformerEncoder) or module.training:
+        return False
+    trains = torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters())
+    return getattr(module, "use_nested_tensor", False) and not trains
 
 
 def _is_profiled() -> bool:
