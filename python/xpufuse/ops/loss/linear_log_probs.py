@@ -4,7 +4,7 @@ Forward keeps a few numbers for each row, and backward makes the logits again.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,7 @@ from xpufuse.runtime.dispatch import register, route
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors, filled
 from xpufuse.runtime.layout import dense_or_none, empty_like, rows, rows_or_none
 from xpufuse.runtime.plans import prepared
+from xpufuse.runtime.recorder import each_time
 
 _NAME = "linear_log_probs"
 # kLogProbsStats in C++, whose header says what they are.
@@ -183,7 +184,7 @@ class LinearLogProbs(Loss[LogProbsArgs]):
         out = LogProbs(*(each.view(-1) for each in results[: self.outputs]))
         out = out._replace(log_probs=out.log_probs.view_as(distributions.targets))
         if self.by_vendor:
-            vendor_forward(backend, layer, distributions, out)
+            _in_plan(vendor_forward, layer)(backend, layer, distributions, out)
         else:
             backend.on(layer.x).linear_log_probs_forward(layer, distributions, out)
         if not training:
@@ -203,12 +204,17 @@ class LinearLogProbs(Loss[LogProbsArgs]):
         bias_sums: Any = found[2] if found[2] is None else found[2].float()
         into = OutputLayerGrads(rows_or_none(found[0]), found[1], bias_sums)
         if self.by_vendor:
-            vendor_backward(backend, layer, distributions, arriving, into)
+            _in_plan(vendor_backward, layer)(backend, layer, distributions, arriving, into)
         else:
             backend.on(layer.x).linear_log_probs_backward(layer, distributions, arriving, into)
         if bias_sums is not found[2]:
             found[2].copy_(bias_sums)
         return found
+
+
+def _in_plan(function: Callable[..., None], layer: OutputLayer) -> Callable[..., None]:
+    """On the CPU it reads the targets, to skip the ignored rows."""
+    return each_time(function) if layer.x.is_cpu else function
 
 
 def _per_row(args: LogProbsArgs) -> int:
