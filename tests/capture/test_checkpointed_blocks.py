@@ -89,3 +89,19 @@ def test_a_decoders_block_is_one_graph(kind, has_lora, graphs):
     ran = Counter(call.operator for call in calls if call.implementation != "reference")
     assert ran["scaled_dot_product_attention"] == 16
     assert ran["rms_norm"] == (64 if kind == "qwen3" else 32) + 1
+
+
+@traces_transformers
+def test_a_message_that_is_logged_once_ends_no_graph(graphs, monkeypatch):
+    logger, messages = pytest.importorskip("transformers").logging.get_logger(__name__), []
+    monkeypatch.setattr(logger, "warning", messages.append)
+
+    def function(m, x):
+        x = m.layer(x)
+        logger.warning_once("only once")
+        return x.relu()
+
+    model = xpufuse.optimize(Net(function, layer=nn.Linear(4, 4)))
+    for _ in range(2):
+        model(torch.ones(2, 4))
+    assert (messages, len(graphs)) == (["only once"], 1)

@@ -123,6 +123,7 @@ CHECKPOINT = place(f"{_VARIABLES}.higher_order_ops.CheckpointHigherOrderVariable
 CALL = place(f"{_TRANSLATOR}Base.call_function")
 OUTERMOST_CALL = place(f"{_TRANSLATOR}.call_function")
 OBJECT_CALL = place(f"{_VARIABLES}.user_defined.UserDefinedObjectVariable.call_function")
+LOGGER_METHOD = place(f"{_VARIABLES}.misc.LoggingLoggerVariable.call_method")
 RANDOM_METHOD = place(f"{_VARIABLES}.misc.RandomVariable.call_method")
 RANDOM_CLASS = place(f"{_VARIABLES}.misc.RandomClassVariable.call_function")
 NUMPY_CALL = place(f"{_VARIABLES}.misc.NumpyVariable.call_function")
@@ -186,6 +187,10 @@ def compiled(function: Any, backend: Callable[..., Any], on_cache_miss: Callable
     if not isinstance(context, _TurnedOff):
         context.callback.__class__ = Callback
     return context(function)
+
+
+def constant(value: object) -> Any:
+    return _ConstantVariable.create(value)
 
 
 def graphs_on(code: CodeType) -> int:

@@ -217,6 +217,18 @@ def _call(watch: Watch, frame: Any, call: Callable[[], Any], /, *args: Any) -> A
     return call()
 
 
+def _log(watch: Watch, frame: Any, call: Callable[[], Any], /, *given: Any) -> Any:
+    """A message that is logged only once can be logged now, and need not end the graph.
+    transformers has one for a cache under checkpointing."""
+    logger, _, name, args, kwargs = given
+    method = getattr(getattr(logger, "value", None), name, None)
+    is_once = hasattr(method, "cache_info") and name.endswith("_once")
+    if not (method and is_once) or kwargs or not all(each.is_python_constant() for each in args):
+        return call()
+    method(*[each.as_python_constant() for each in args])
+    return dynamo.constant(None)
+
+
 _wrap(dynamo.TRACE, _trace)
 _wrap(dynamo.UNSUPPORTED, _unsupported)
 _wrap(dynamo.END_OF_GRAPH, _end_of_graph)
@@ -229,6 +241,7 @@ _wrap(dynamo.CHECKPOINT, _checkpoint)
 _wrap(dynamo.REQUIRES_GRAD, _gradient_query)
 _wrap(dynamo.CALL, _call)
 _wrap(dynamo.OUTERMOST_CALL, _outermost_call)
+_wrap(dynamo.LOGGER_METHOD, _log)
 # These also see the calls that Dynamo makes for map(), partial() and the like.
 _guard(dynamo.OBJECT_CALL, hazards.why_not_call)
 _guard(dynamo.RANDOM_METHOD, lambda *_: hazards.RANDOM)
