@@ -24,8 +24,9 @@ cuda-build:
 # The empty -m brings back the tests on more than 2^31 elements.
 test-cuda-python: cuda-build
 	$(CUDA_ENV) XPUFUSE_TEST_DEVICE=cuda $(CUDA_PYTEST) tests/cuda tests/replay \
-		tests/capture/test_*patterns.py tests/capture/test_{forks,language_models}.py \
-		tests/llm/test_llm_{generate,graphs,memory,replays}.py -m '' $(PYTEST_ARGS)
+		tests/capture/test_*patterns.py tests/capture/test_{forks,language_models,masked_attention}.py \
+		tests/capture/test_{checkpoints,reentrant,tables,widened_inputs,trl}.py \
+		tests/llm/test_llm_{generate,graphs,in_training,memory,replays}.py -m '' $(PYTEST_ARGS)
 
 test-cuda-sanitize: cuda-build
 	$(SANITIZER) --tool memcheck $(CUDA_PYTEST) tests/cuda/test_cuda_{kernels,quantized}.py

@@ -85,6 +85,7 @@ struct AttentionOutline {
   bool bends_scores = false;  // With ALiBi or a cap.
   bool drops = false;
   bool trains = false;
+  bool learns_mask = false;  // Backward is to give the mask's gradient.
 
   [[nodiscard]] bool may_decode(int few_queries) const {
     return queries <= few_queries && !trains && !drops;
@@ -92,7 +93,8 @@ struct AttentionOutline {
   // Whether PyTorch has a fused kernel, which takes a window as a mask and skips nothing. It is no
   // rival if the window hides all but one in `speedup` of the keys.
   [[nodiscard]] bool has_rival(int speedup) const {
-    return !drops && !bends_scores && (window == kUnbounded || window * speedup > keys);
+    return !drops && !bends_scores && !learns_mask &&
+           (window == kUnbounded || window * speedup > keys);
   }
 };
 
@@ -109,6 +111,9 @@ struct AttentionGrads {
   Tensor query{};
   Tensor key{};
   Tensor value{};
+  // For dense attention on the CPU: contiguous float32 [batch, heads, queries, keys], not summed
+  // over what the mask broadcasts. It must hold zeros, which the hidden tiles keep.
+  Tensor mask{};
 };
 
 // Not for caches.

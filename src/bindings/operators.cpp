@@ -35,11 +35,11 @@ XPUFUSE_FIELDS(LogProbsGrads, log_probs, entropy);
 XPUFUSE_FIELDS(OutputLayer, x, weight, bias, chunk_classes);
 XPUFUSE_FIELDS(OutputLayerGrads, x, weight, bias);
 XPUFUSE_FIELDS(AttentionOutline, dtype, sequences, heads, queries, keys, features, window, is_dense,
-               bends_scores, drops, trains);
+               bends_scores, drops, trains, learns_mask);
 XPUFUSE_FIELDS(Sequences, query_starts, key_starts, context_lengths, block_tables);
 XPUFUSE_FIELDS(Attention, query, key, value, mask, slopes, seed, sequences, scale, left, right,
                softcap, dropout, kept);
-XPUFUSE_FIELDS(AttentionGrads, query, key, value);
+XPUFUSE_FIELDS(AttentionGrads, query, key, value, mask);
 XPUFUSE_FIELDS(CacheWrite, tokens, cache);
 XPUFUSE_FIELDS(QuantizedProblem, dtype, kind, rows, in_features, out_features, backward);
 XPUFUSE_FIELDS(QuantizedMatrix, kind, rows, columns, group_size, codes, scales, zeros);

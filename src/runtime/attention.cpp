@@ -164,6 +164,11 @@ void attention_backward(const Stream& stream, const Attention& attention, const 
   check_result(check, "grad_query", grads.query, attention.query);
   check_result(check, "grad_key", grads.key, attention.key);
   check_result(check, "grad_value", grads.value, attention.value);
+  if (grads.mask) {
+    if (attention.query.rank != 4) check.fail("only dense attention has a mask's gradient");
+    const auto& shape = attention.query.shape;
+    check.floats("grad_mask", grads.mask, {shape[0], shape[1], shape[2], attention.key.shape[2]});
+  }
   XPUFUSE_KERNEL(attention_backward)(stream, attention, out, stats, grad_out, grads);
 }
 

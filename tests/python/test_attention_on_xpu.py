@@ -7,6 +7,7 @@ from torch.nn.attention import SDPBackend
 
 import xpufuse
 from xpufuse.functional import scaled_dot_product_attention
+from xpufuse.runtime import torch_internals
 from xpufuse.runtime.plans import forget_plans
 
 FUSED = [SDPBackend.OVERRIDEABLE, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
@@ -26,7 +27,7 @@ def pytorch_would_take(monkeypatch):
                 raise NotImplementedError
             return answer.value
 
-        monkeypatch.setattr(torch, "_fused_sdp_choice", choice)
+        monkeypatch.setattr(torch_internals, "sdpa_backend", choice)
         forget_plans()
         return questions
 

@@ -16,6 +16,7 @@ struct Tensors {
   Tokens query, key, value, out, grad_out;
   const float* stats;
   Tokens grad_query, grad_key, grad_value;
+  float* grad_mask;
 };
 
 struct QueryStats {
@@ -163,6 +164,7 @@ class Backward {
                            [](int, Index) { return splat(1); });
     }
     if (has_every_key) cancel_rounding(sums, keys, problem_.dropout ? undropped_ : scores, grads);
+    if (tensors_.grad_mask != nullptr) store_grad_mask(panel, keys, grads);
     if (problem_.softcap > 0) {
       const Index first = row_of(keys.first);
       for (Index at = first; at < first + keys.size() * kTileColumns; at += kLanes) {
@@ -170,6 +172,16 @@ class Backward {
       }
     }
     if (tensors_.grad_query) keys_.mix(keys, grads, filled_row(1), grad_queries_ + first_feature);
+  }
+
+  // The mask is added to the capped scores, so it has their gradients.
+  void store_grad_mask(const QueryPanel& panel, TokenRange keys, const float* grads) const {
+    const Index first_row = problem_.row(*panel.sequence, panel.head, panel.queries.first);
+    for (int i = 0; i < panel.queries.size(); ++i) {
+      float* const row = tensors_.grad_mask + (first_row + i) * problem_.key_tokens;
+      const float* const lane = grads + row_of(keys.first) + i;
+      for (int at = 0; at < keys.size(); ++at) row[keys.first + at] = lane[at * kTileColumns];
+    }
   }
 
   const AttentionProblem& problem_;
@@ -227,7 +239,7 @@ void attention_backward(const Stream& stream, const Attention& attention, const 
                   Tokens::of(attention.value), Tokens::of(out),
                   Tokens::of(grad_out),        static_cast<const float*>(stats.data),
                   Tokens::of(grads.query),     Tokens::of(grads.key),
-                  Tokens::of(grads.value)};
+                  Tokens::of(grads.value),     static_cast<float*>(grads.mask.data)};
 
   // In products of a query and a key, for one key head.
   double total = 0;
@@ -248,7 +260,10 @@ void attention_backward(const Stream& stream, const Attention& attention, const 
   }
   Tensors of_queries = tensors;
   of_queries.grad_key = of_queries.grad_value = tensors.grad_query = {};
-  if (grads.query) run_tiles(stream, problem, of_queries, map, Side::queries, kGradKvQueries);
+  tensors.grad_mask = nullptr;
+  if (grads.query || grads.mask) {
+    run_tiles(stream, problem, of_queries, map, Side::queries, kGradKvQueries);
+  }
   if (grads.key || grads.value) run_tiles(stream, problem, tensors, map, Side::keys, kSplitKeys);
 }
 XPUFUSE_REGISTER(attention_backward);

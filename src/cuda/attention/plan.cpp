@@ -7,6 +7,7 @@ namespace xpufuse::gpu {
 namespace {
 
 Plan plan_attention(const Stream& /*stream*/, const AttentionOutline& outline) {
+  if (outline.learns_mask) return {nullptr, kNoMaskGradient};
   const char* kernel = attention_kernel(outline);
   if (!outline.has_rival(16)) return {kernel};
   // Sequences would go to PyTorch one call at a time, which only long ones repay.

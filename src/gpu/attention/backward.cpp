@@ -1,5 +1,6 @@
 // Each gradient is a pass of its own that recomputes the weights, so no sum needs an atomic, and a
 // work-item's sums fit the registers of an Intel GPU.
+#include "common/checks.h"
 #include "common/workspace.h"
 #include "gpu/attention/task.h"
 #include "gpu/device/backend.h"
@@ -142,6 +143,7 @@ void launch_gradient(const Stream& stream, const Gradient<kSide>& kernel) {
 
 void attention_backward(const Stream& stream, const Attention& attention, const Tensor& out,
                         const Tensor& stats, const Tensor& grad_out, const AttentionGrads& grads) {
+  if (grads.mask) Checks("attention_backward", stream).fail("a GPU gives the mask no gradient");
   const auto [problem, query, key, value] = AttentionInputs::of(attention);
   const Tokens incoming = Tokens::of(grad_out);
   const auto* saved = static_cast<const float*>(stats.data);

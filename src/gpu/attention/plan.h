@@ -15,6 +15,8 @@ inline bool takes_decoding_kernel(const AttentionOutline& outline) {
          outline.features <= kMostDecodedFeatures;
 }
 
+inline constexpr const char* kNoMaskGradient = "the mask needs a gradient";
+
 inline const char* attention_kernel(const AttentionOutline& outline) {
   return takes_decoding_kernel(outline) ? "decoding" : "tiled";
 }

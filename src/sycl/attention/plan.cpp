@@ -7,6 +7,7 @@ namespace xpufuse::gpu {
 namespace {
 
 Plan plan_attention(const Stream& /*stream*/, const AttentionOutline& outline) {
+  if (outline.learns_mask) return {nullptr, kNoMaskGradient};
   return {attention_kernel(outline)};
 }
 XPUFUSE_REGISTER(plan_attention);

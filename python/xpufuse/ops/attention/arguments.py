@@ -38,6 +38,7 @@ class AttentionArgs(NamedTuple):
     dropout: float = 0.0
     trains: bool = False
     unfused: bool = False  # Whether PyTorch is known to take its math path.
+    learns_mask: bool = False
 
     @property
     def is_dense(self) -> bool:

@@ -73,7 +73,8 @@ def attend_dense(call: Call, window: Window = None, is_written_out: bool = False
     check_matches(NAME, "attn_mask", mask, query, dtypes=mask_dtypes, x_name="query")
     batch = batch_shape(NAME, query, key, value, mask, enable_gqa)
     options = checked_options(NAME, query, scale, window, is_causal, dropout_p)
-    trains, dropout = any_requires_grad((query, key, value)), options["dropout"]
+    trains, dropout = any_requires_grad((query, key, value, mask)), options["dropout"]
+    options["learns_mask"] = any_requires_grad((mask,))
     args = AttentionArgs(query, key, value, mask, trains=trains, **options)
 
     # PyTorch has no call with a window, where a draw for every pair would undo what it saves.
@@ -109,7 +110,7 @@ def why_pytorchs(args: AttentionArgs, draws_as_stock: bool) -> str | None:
     `draws_as_stock` is whether the call has a dropout whose numbers must be PyTorch's.
     """
     query, mask = args.x, args.mask
-    if mask is not None and mask.requires_grad and torch.is_grad_enabled():
+    if args.learns_mask and not query.is_cpu:
         return "the mask needs a gradient"
     if objection := why_not_plain((query, args.key, args.value, mask), (3,)) or why_transformed():
         return objection

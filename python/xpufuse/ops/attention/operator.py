@@ -18,6 +18,7 @@ from xpufuse.runtime.operator import Operator
 # For each query and head: the highest score, and 1 / the sum of the weights.
 STATS = 2
 MOST_TOKENS = 2**30 - 1
+MASK = AttentionArgs._fields.index("mask")
 TABLES = ("query_starts", "key_starts", "context_lengths", "block_tables")
 
 
@@ -70,6 +71,8 @@ class Attention(Operator[AttentionArgs]):
         return _empty_in_order(backend, x, features, x.dtype), wide, stats
 
     def empty_gradient(self, backend: Backend | None, args: AttentionArgs, position: int) -> Tensor:
+        if position == MASK and args.mask is not None:
+            return empty(backend, args.mask, args.mask.shape)
         tensor = args[:3][position]
         return _empty_in_order(backend, tensor, tensor.shape[-1], tensor.dtype)
 
@@ -107,6 +110,7 @@ class Attention(Operator[AttentionArgs]):
             bends_scores=args.softcap > 0 or args.slopes is not None,
             drops=args.dropout > 0,
             trains=args.trains,
+            learns_mask=args.learns_mask,
         )
         # The reference reads the tables on the host, which a CUDA graph cannot.
         return kernel, None if objection and not is_dense and is_capturing(x) else objection
@@ -124,8 +128,16 @@ class Attention(Operator[AttentionArgs]):
         self, backend: Backend, args: AttentionArgs, saved: Tensors, grads: Tensors, needs: Needs
     ) -> Gradients:
         (out, stats), found = saved, self.empty_gradients(backend, args, needs)
-        named = dict(query=found[0], key=found[1], value=found[2])
+        of_mask, of_scores = found[MASK], None
+        if of_mask is not None:
+            shape = *args.x.shape[:3], args.key.shape[2]
+            is_whole = of_mask.shape == shape and of_mask.dtype == torch.float32
+            of_scores = of_mask if is_whole else empty(backend, out, shape, dtype=torch.float32)
+            of_scores.zero_()
+        named = dict(query=found[0], key=found[1], value=found[2], mask=of_scores)
         backend.on(out).attention_backward(_fields(args), out, stats.contiguous(), grads[0], named)
+        if of_mask is not None and of_scores is not None and of_scores is not of_mask:
+            of_mask.copy_(of_scores.sum_to_size(of_mask.shape))
         return found
 
 
@@ -137,7 +149,7 @@ def _keeps_wide_output(args: AttentionArgs) -> bool:
     x, key, value = args[:3]
     if x.dtype == torch.float32:
         return False
-    if args.unfused or not x.is_cpu or args.dropout or args.softcap:
+    if args.unfused or args.learns_mask or not x.is_cpu or args.dropout or args.softcap:
         return True
     return value.shape[-1] != x.shape[-1] or any(each.stride(-1) != 1 for each in (x, key, value))
 
@@ -145,7 +157,7 @@ def _keeps_wide_output(args: AttentionArgs) -> bool:
 def _fields(args: AttentionArgs) -> Fields:
     """Those of the C++ Attention, with the tables on the device."""
     fields = args._asdict()
-    del fields["trains"], fields["unfused"]
+    del fields["trains"], fields["unfused"], fields["learns_mask"]
     fields["query"], tables = fields.pop("x"), {name: fields.pop(name) for name in TABLES}
     fields["sequences"] = {
         name: table.to(args.x.device, non_blocking=True)

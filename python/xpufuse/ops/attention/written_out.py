@@ -78,8 +78,9 @@ def _why_not_kernel(
         return "the problem is too small"
     if not scores.fill < -_UNDERFLOW:
         return "the fill does not hide a key"
-    trains = any_requires_grad((query, key, value))
+    trains = any_requires_grad((query, key, value, scores.mask))
     args = AttentionArgs(query, key, value, scores.mask, dropout=dropout, trains=trains)
+    args = args._replace(learns_mask=any_requires_grad((scores.mask,)))
     if objection := why_pytorchs(args, dropout > 0):
         return objection
     choice = choose(DENSE, args._replace(x=_as_heads(query), key=_as_heads(key)))
@@ -118,7 +119,7 @@ def _for_kernel(
         mask = ~hidden if mask is None else mask.where(~hidden, -math.inf)
     assert mask is not None
     # Each query has a key whose score is at least this.
-    least = (float(mask.amax(-1).amin()) if mask.is_floating_point() else 0) - reach
+    least = (float(mask.detach().amax(-1).amin()) if mask.is_floating_point() else 0) - reach
     if not fill < least - _UNDERFLOW:
         return "a query may have no score far enough above the hidden ones"
     return query, mask

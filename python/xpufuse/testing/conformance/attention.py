@@ -252,9 +252,13 @@ def boolean_mask_may_be_overwritten(target: Target) -> None:
 
 
 @section.check()
-def mask_with_a_gradient_runs_the_reference(target: Target) -> None:
+def mask_with_a_gradient(target: Target) -> None:
+    """Only the CPU has a kernel for it."""
     problem = SMALL.but(shapes={**SMALL.shapes, "mask": (1, 6, 19, 23)})
-    verify(target, problem, passes=(REFERENCE_FORWARD,))
+    if target.backend == "cpu":
+        verify(target, problem)
+    else:
+        verify(target, problem, passes=(REFERENCE_FORWARD,))
 
 
 @section.check()
