@@ -115,7 +115,7 @@ def test_it_can_be_turned_off_and_leaves_the_weights_alone(layouts):
     explanation, _ = judge(net, torch.randn(2, 8, 6, 6), channels_last=False)
     assert fused(explanation) == ["conv2d + relu", "conv2d + silu"]
     assert not any(layouts)
-    xpufuse.optimize(net)(torch.randn(2, 8, 6, 6)).sum().backward()
+    xpufuse.optimize(net)(torch.randn(2, 8, 6, 6, device=DEVICE)).sum().backward()
     assert layouts[-1]
     assert all(each.is_contiguous() and each.grad.is_contiguous() for each in net.parameters())
 

@@ -167,10 +167,11 @@ def test_what_the_recorder_declines_runs_as_before():
 
 def test_copies_and_pickles_decode_with_their_own_weights(replays):
     stock, model = pair()
+    generate(model, batch=2, new=1)  # Only the prompt, for which Dynamo marks the parameters.
     size = len(pickle.dumps(model))
     generate(model, batch=2, new=2)
     data = pickle.dumps(model)
-    assert len(data) < size + 200
+    assert len(data) == size
     assert b"xpufuse.llm" not in data
     twins = [copy.deepcopy(model), pickle.loads(data)]
     shallow = copy.copy(model)
