@@ -1,8 +1,10 @@
 """TRL's trainers, which call the backbone and score the tokens by themselves."""
 
+import gc
 import math
 import sys
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -305,3 +307,17 @@ def test_a_reference_that_the_user_optimized_stays_as_it_is(trainer_of, uncaptur
     trainer.evaluate(trainer.train_dataset)
     xpufuse.restore(trainer.model)
     assert settings_of(reference.model).keep_logits is False
+
+
+def test_a_model_is_freed_at_once_before_any_trainer_is_imported(monkeypatch):
+    monkeypatch.delitem(sys.modules, "transformers.trainer", raising=False)
+    model, x = xpufuse.optimize(torch.nn.Linear(4, 4)), torch.ones(2, 4)
+    model(x)
+    gc.disable()
+    try:
+        model(x)
+        reference = weakref.ref(model)
+        del model
+        assert reference() is None
+    finally:
+        gc.enable()

@@ -85,7 +85,7 @@ def _optimized(model: object) -> Optimized | None:
 def _running_trainers() -> Iterator[Any]:
     """Those whose methods led to this call. Nothing else ties a model to its trainer."""
     trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
-    frame = inspect.currentframe()
+    frame = sys._getframe().f_back  # Its own would be a cycle, which holds the model.
     while frame and trainer:
         is_trls = frame.f_globals.get("__name__", "").startswith("trl.")
         if is_trls and isinstance(owner := frame.f_locals.get("self"), trainer):
