@@ -16,8 +16,8 @@ from xpufuse.optim.adoption import adopt, release, unwrapped
 from xpufuse.runtime.private_names import warn_if_unsupported
 
 if TYPE_CHECKING:
-    from xpufuse.capture.explanation import Explanation
-    from xpufuse.capture.reporting import Report
+    from xpufuse.capture.reports.explanation import Explanation
+    from xpufuse.capture.reports.reporting import Report
 
 M = TypeVar("M", bound=nn.Module)
 Opt = TypeVar("Opt", bound=Optimizer)
@@ -142,7 +142,7 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> "Explanation"
 
     The model need not have been optimized. It is left as it was, and so are the random numbers.
     """
-    from xpufuse.capture.explanation import observed
+    from xpufuse.capture.reports.explanation import observed
 
     explanation = observed(_checked(model, None, None, False), inputs, keywords)
     explanation.print()
@@ -154,7 +154,7 @@ def report(model: nn.Module) -> "Report":
 
     It calls nothing, so it works under any trainer. The model may be inside any wrapper.
     """
-    from xpufuse.capture.reporting import gather
+    from xpufuse.capture.reports.reporting import gather
 
     _check_types("report", model, None)
     found = gather(model)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from judging import DEVICE, kernels_of
 
 import xpufuse
-from xpufuse.capture.head import Head
+from xpufuse.capture.losses.head import Head
 from xpufuse.runtime.torch_internals import holders_of
 
 counts_holders = pytest.mark.skipif(holders_of(torch.ones(1)) is None, reason="an older PyTorch")

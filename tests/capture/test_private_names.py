@@ -15,7 +15,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import xpufuse
-from xpufuse.capture import capture, dynamo, hazards
+from xpufuse.capture import capture, dynamo
+from xpufuse.capture.tracer import hazards
 from xpufuse.runtime import private_names
 
 ROOT = Path(__file__).parents[2]

@@ -16,8 +16,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import xpufuse
-from xpufuse.capture import backend, cache_misses, capture, dynamo
+from xpufuse.capture import backend, capture, dynamo
 from xpufuse.capture.running import graphs_run_by
+from xpufuse.capture.tracer import cache_misses
 
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
 

@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import xpufuse
-from xpufuse.capture import backend, capture, idle_regions, ledger, tally
+from xpufuse.capture import backend, capture, idle_regions
+from xpufuse.capture.reports import ledger, tally
 from xpufuse.testing import captured_flops
 
 WIDTH = 16

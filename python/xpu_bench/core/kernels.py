@@ -10,7 +10,7 @@ from torch import nn
 
 import xpufuse
 from xpu_bench.core.console import console
-from xpufuse.capture.explanation import Observer
+from xpufuse.capture.reports.explanation import Observer
 from xpufuse.capture.running import graphs_run_by
 from xpufuse.recording import Call
 

@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 from xpufuse.capture import dynamo
-from xpufuse.capture.alarm import warn_of_failure
 from xpufuse.capture.backend import xpufuse
-from xpufuse.capture.cache_misses import on_cache_miss
 from xpufuse.capture.checkpoints import oldest_graph_first
-from xpufuse.capture.private_code import PrivateCode
-from xpufuse.capture.traces import ABANDONED, Abandoned, History, Watch, current
+from xpufuse.capture.reports.alarm import warn_of_failure
+from xpufuse.capture.tracer.cache_misses import on_cache_miss
+from xpufuse.capture.tracer.private_code import PrivateCode
+from xpufuse.capture.tracer.traces import ABANDONED, Abandoned, History, Watch, current
 from xpufuse.graph.settings import Settings
 from xpufuse.runtime.torch_internals import is_recomputed
 

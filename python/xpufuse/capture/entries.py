@@ -12,14 +12,15 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from xpufuse.capture import dynamo, regions, traces
-from xpufuse.capture.alarm import Alarm
+from xpufuse.capture import dynamo, regions
 from xpufuse.capture.binding import BoundForward
 from xpufuse.capture.capture import Capture
 from xpufuse.capture.decoders import Decoder
-from xpufuse.capture.ledger import Ledger
 from xpufuse.capture.regions import Region
+from xpufuse.capture.reports.alarm import Alarm
+from xpufuse.capture.reports.ledger import Ledger
 from xpufuse.capture.structure import has_layers, is_callable, kind_of, repeated_blocks
+from xpufuse.capture.tracer import traces
 from xpufuse.graph.settings import Settings
 from xpufuse.runtime.torch_internals import (
     CALL,

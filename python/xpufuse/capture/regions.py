@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from xpufuse.capture import caches, decoders, frameworks, head, tally
+from xpufuse.capture import caches, decoders, frameworks
 from xpufuse.capture.capture import ABANDONED, Capture, run_own_code
 from xpufuse.capture.idle_regions import IdleCalls, signature_of
+from xpufuse.capture.losses import head
+from xpufuse.capture.reports import tally
 from xpufuse.capture.running import run_decoded, runner
 from xpufuse.capture.structure import Structure, callable_children, structure_of
 from xpufuse.runtime.eligibility import why_transformed

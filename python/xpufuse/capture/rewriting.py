@@ -7,7 +7,7 @@ from torch.fx import Graph, GraphModule
 from xpufuse import functional
 from xpufuse.capture.aliasing import AliasGuard, needs_guard
 from xpufuse.capture.checkpoints import restore_checkpoints
-from xpufuse.capture.lazy_logits import LazyLogits
+from xpufuse.capture.losses.lazy_logits import LazyLogits
 from xpufuse.graph import effects, escapes
 from xpufuse.graph.matching import is_cast
 from xpufuse.graph.nodes import dropout_arguments, example, replace

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from xpufuse.capture.flops import begin_graph
-from xpufuse.capture.tally import Tally
+from xpufuse.capture.reports.flops import begin_graph
+from xpufuse.capture.reports.tally import Tally
 from xpufuse.runtime.flop_marks import counters, mark
 
 

@@ -1,6 +1,6 @@
 """Marks our operators' calls in a profile, with their FLOPs, while someone counts those.
 
-A profile cannot see into a kernel of ours. capture/flops.py reads the marks.
+A profile cannot see into a kernel of ours. capture/reports/flops.py reads the marks.
 """
 
 import math

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
-from xpufuse.capture.flops import CONVOLUTION, Counter, Event, Flops, matters
+from xpufuse.capture.reports.flops import CONVOLUTION, Counter, Event, Flops, matters
 
 
 @contextmanager

@@ -8,9 +8,10 @@ from typing import Any, cast
 
 import torch
 
-from xpufuse.capture import dynamo, tracing  # noqa: F401  # Its import wraps the tracer.
-from xpufuse.capture.lazy_modules import set_random_states
-from xpufuse.capture.traces import Abandoned, Trace, Watch, current
+from xpufuse.capture import dynamo
+from xpufuse.capture.tracer import tracing  # noqa: F401  # Its import wraps the tracer.
+from xpufuse.capture.tracer.lazy_modules import set_random_states
+from xpufuse.capture.tracer.traces import Abandoned, Trace, Watch, current
 from xpufuse.runtime.collector import paused_collector
 
 

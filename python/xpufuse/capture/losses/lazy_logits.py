@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xpufuse import functional
-from xpufuse.capture.logit_formula import LogitFormula
+from xpufuse.capture.losses.logit_formula import LogitFormula
 from xpufuse.errors import ArgumentError
 from xpufuse.graph.passes.losses import CASTS, RESHAPES
 from xpufuse.ops.elementwise.steps import Step

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import nn
 
-from xpufuse.capture.flops import Flops
-from xpufuse.capture.tally import IDLE, ONE_TOKEN, CallKind, Tally
+from xpufuse.capture.reports.flops import Flops
+from xpufuse.capture.reports.tally import IDLE, ONE_TOKEN, CallKind, Tally
 from xpufuse.runtime.torch_internals import Convolution, has_met_dynamo
 
 if TYPE_CHECKING:

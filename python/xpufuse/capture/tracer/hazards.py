@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.utils.checkpoint import checkpoint_sequential
 
-from xpufuse.capture import dynamo, reentrant
-from xpufuse.capture.handlers import Handler, handlers_in
+from xpufuse.capture import dynamo
+from xpufuse.capture.tracer import reentrant
+from xpufuse.capture.tracer.handlers import Handler, handlers_in
 from xpufuse.runtime.torch_internals import qualified_name, tree_leaves
 
 # These are written and tested to be traced. Their caches are of pure functions, and their

@@ -10,12 +10,12 @@ from typing import Any, NoReturn, cast
 
 from torch import nn
 
-from xpufuse.capture import hazards, reasons
-from xpufuse.capture.changing_numbers import Numbers
 from xpufuse.capture.dynamo import Unsupported
-from xpufuse.capture.handlers import is_in_python_block
-from xpufuse.capture.lazy_modules import RandomStates
-from xpufuse.capture.private_code import PrivateCode
+from xpufuse.capture.tracer import hazards, reasons
+from xpufuse.capture.tracer.changing_numbers import Numbers
+from xpufuse.capture.tracer.handlers import is_in_python_block
+from xpufuse.capture.tracer.lazy_modules import RandomStates
+from xpufuse.capture.tracer.private_code import PrivateCode
 
 # What a capture returns if it has run nothing, and the call is better made in parts.
 ABANDONED = object()

@@ -12,10 +12,10 @@ from rich.table import Table
 from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
 
-from xpufuse.capture import tally
-from xpufuse.capture.census import members
 from xpufuse.capture.forward import Forward, detach, settings_of
-from xpufuse.capture.notes import listed, notes_on, show, table
+from xpufuse.capture.reports import tally
+from xpufuse.capture.reports.census import members
+from xpufuse.capture.reports.notes import listed, notes_on, show, table
 from xpufuse.capture.running import graphs_run_by
 from xpufuse.graph.settings import Settings
 from xpufuse.recording import Call, record

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from xpufuse.capture import tally
-from xpufuse.capture.census import Member, flops_of, members
-from xpufuse.capture.notes import listed
+from xpufuse.capture.reports import tally
+from xpufuse.capture.reports.census import Member, flops_of, members
+from xpufuse.capture.reports.notes import listed
 from xpufuse.errors import FallbackWarning
 
 # Of the products' FLOPs, or of the parameters.

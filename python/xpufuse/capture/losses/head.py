@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xpufuse.capture.lazy_logits import Layer, LazyLogits
-from xpufuse.capture.logits import LogitsViews
+from xpufuse.capture.losses.lazy_logits import Layer, LazyLogits
+from xpufuse.capture.losses.logits import LogitsViews
 from xpufuse.runtime.torch_internals import has_output_hooks, is_recomputed, tree_map_only
 
 

@@ -12,10 +12,11 @@ from typing import Any
 
 from torch import nn
 
-from xpufuse.capture import dynamo, hazards, lazy_modules, reasons, reentrant
-from xpufuse.capture.changing_numbers import with_any_floats
+from xpufuse.capture import dynamo
 from xpufuse.capture.dynamo import ObservedException, Unsupported
-from xpufuse.capture.traces import ABANDONED, Abandoned, Watch, current
+from xpufuse.capture.tracer import hazards, lazy_modules, reasons, reentrant
+from xpufuse.capture.tracer.changing_numbers import with_any_floats
+from xpufuse.capture.tracer.traces import ABANDONED, Abandoned, Watch, current
 from xpufuse.runtime.private_names import why_unsupported
 
 # The guards on a module's mode and hooks, by their names.

@@ -9,10 +9,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from xpufuse.capture import late_children
-from xpufuse.capture.alarm import Alarm
+from xpufuse.capture.reports.alarm import Alarm
+from xpufuse.capture.reports.tally import CallKind, Tally
+from xpufuse.capture.reports.watching import Sample, has_nested_tensors, watch
 from xpufuse.capture.running import runner
-from xpufuse.capture.tally import CallKind, Tally
-from xpufuse.capture.watching import Sample, has_nested_tensors, watch
 
 # For a region whose calls keep changing, as with dropped layers or a loop of varying length.
 MOST_WATCHES = 12

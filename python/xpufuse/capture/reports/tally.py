@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch.fx import GraphModule
 
-from xpufuse.capture.flops import Flops
+from xpufuse.capture.reports.flops import Flops
 
 # Why a call ran the module's own code.
 GLOBAL_HOOK = "a global module hook is registered"

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from xpufuse import recording
-from xpufuse.capture.flops import CONVOLUTION, Counter, Event, Flops, Shapes, matters
+from xpufuse.capture.reports.flops import CONVOLUTION, Counter, Event, Flops, Shapes, matters
 from xpufuse.recording import Call
 from xpufuse.runtime.eligibility import why_transformed
 from xpufuse.runtime.torch_internals import (

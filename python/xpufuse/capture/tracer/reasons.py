@@ -9,7 +9,7 @@ from types import CodeType
 
 import torch
 
-_NOT_THE_MODELS = Path(torch.__file__).parent, Path(__file__).parents[1]
+_NOT_THE_MODELS = Path(torch.__file__).parent, Path(__file__).parents[2]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _MOST_CHARACTERS = 160
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from torch import nn
 from torch.optim import Optimizer
 
-from xpufuse.capture.census import Member, flops_of, members
-from xpufuse.capture.notes import listed, notes_on, segments_of, show, sites_of, table
+from xpufuse.capture.reports.census import Member, flops_of, members
+from xpufuse.capture.reports.notes import listed, notes_on, segments_of, show, sites_of, table
 from xpufuse.optim.fused_optimizer import FusedOptimizer
 from xpufuse.optim.stepping import objections_to_group
 from xpufuse.runtime.private_names import warn_if_unsupported, why_unsupported

@@ -1,0 +1,1 @@
+"""Counts what the real calls ran, for report(), explain() and the warning."""

@@ -1,0 +1,1 @@
+"""Follows and steers Dynamo's trace of a capture."""
