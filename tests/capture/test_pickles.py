@@ -137,7 +137,7 @@ def test_a_released_pickle_trains_on(name):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("file", ["called.pt", "format_1.pt"])
+@pytest.mark.parametrize("file", ["called.pt", "format_1.pt", "format_2.pt"])
 def test_released_pickles_of_models_that_were_called(file):
     stored = torch.load(RELEASED / file, weights_only=False)
     x = stored.pop("x")

@@ -1,3 +1,5 @@
+import os
+import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -36,6 +38,19 @@ def pytest_generate_tests(metafunc):
         once = any(map(metafunc.definition.get_closest_marker, ("slow", "large")))
         builds = [build for build in BUILDS if build.best or not once]
         metafunc.parametrize("target", builds, indirect=True, ids=lambda build: build.name)
+
+
+def pytest_collection_modifyitems(items):
+    """For a quicker run, the narrower builds get a fixed share of the conformance checks."""
+    stride = int(os.environ.get("NARROW_EVERY_NTH_CHECK", "1"))
+
+    def is_kept(item):
+        given = item.callspec.params if getattr(item, "originalname", "") == "test_quick" else {}
+        if "target" not in given or given["target"].best:
+            return True
+        return zlib.crc32(item.name.encode()) % stride == 0
+
+    items[:] = filter(is_kept, items)
 
 
 @pytest.fixture
