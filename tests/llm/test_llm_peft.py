@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import xpufuse
 from xpufuse import ArgumentError, llm
+from xpufuse.llm.decoding import decoder
 from xpufuse.llm.requantizing import requantize
 from xpufuse.testing.conformance.quantized_problems import Layer
 
@@ -212,7 +213,7 @@ def test_a_list_that_replaced_an_equal_one_is_watched(recordings):
 
 
 def test_few_states_are_kept_and_no_deleted_adapter(monkeypatch):
-    monkeypatch.setattr("xpufuse.llm.decoding.decoder.MOST_STATES", 2)
+    monkeypatch.setattr(decoder, "MOST_STATES", 2)
     _, model = with_adapters(3)
     block, made = model.base_model.model.model.layers[0], []
     for name in "012":

@@ -16,7 +16,7 @@ import torch
 
 import xpufuse
 from xpufuse.functional import linear
-from xpufuse.runtime import backends
+from xpufuse.runtime import backends, torch_internals
 from xpufuse.runtime.backends.sycl import SyclBackend, SyclOnCpuBackend
 
 RUNTIME = re.compile(r"/lib(sycl|dnnl|ur_|tbb|svml|imf|intlc|OpenCL)[^/]*$")
@@ -111,7 +111,7 @@ def test_takes_the_queue_of_the_tensors_device(monkeypatch):
         asked.append(index)
         return backend.kernels.cpu_queue()
 
-    monkeypatch.setattr(torch._C, "_xpu_getCurrentRawStream", raw_stream, raising=False)
+    monkeypatch.setitem(torch_internals._RAW_STREAMS, "xpu", raw_stream)
     streams = [
         backend.stream(SimpleNamespace(get_device=lambda i=i: i, device=torch.device("xpu", i)))
         for i in (1, 0, 1)
