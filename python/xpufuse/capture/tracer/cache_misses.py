@@ -10,7 +10,6 @@ import torch
 
 from xpufuse.capture import dynamo
 from xpufuse.capture.tracer import tracing  # noqa: F401  # Its import wraps the tracer.
-from xpufuse.capture.tracer.lazy_modules import set_random_states
 from xpufuse.capture.tracer.traces import Abandoned, Trace, Watch, current
 from xpufuse.runtime.collector import paused_collector
 
@@ -61,7 +60,7 @@ def _converted(watch: Watch, convert: Callable[[], Any]) -> Any:
         config = config | {"optimize_ddp": False}
     with dynamo.set_up(config, watch.history.sizes):
         verdict = convert()
-    set_random_states(trace.random_states)
+    trace.lazy_draws.put_back()
     if trace.has_given_up and not trace.is_entry and (guarded := dynamo.guarded_code(verdict)):
         dynamo.run_as_it_is(guarded, trace.code)
     if trace.is_entry and not (dynamo.guarded_code(verdict) or trace.is_last):

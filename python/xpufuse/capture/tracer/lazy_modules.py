@@ -4,11 +4,13 @@ Dynamo rewinds the generators after each attempt at a trace. Lazy layers in diff
 then all start with the same weights.
 """
 
+from collections.abc import Callable
+
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parameter import is_lazy
 
-RandomStates = dict[torch.device, Tensor]
+from xpufuse.runtime.backends.device_graphs import random_rewinder
 
 
 def devices_of_lazy_parameters(module: nn.Module) -> set[torch.device]:
@@ -16,18 +18,15 @@ def devices_of_lazy_parameters(module: nn.Module) -> set[torch.device]:
     return devices - {torch.device("meta")}
 
 
-def random_states(devices: set[torch.device]) -> RandomStates:
-    return {
-        each: torch.get_rng_state()
-        if each.type == "cpu"
-        else torch.get_device_module(each).get_rng_state(each)
-        for each in devices
-    }
+class LazyDraws:
+    """The generators, as the lazy modules that a trace has initialized left them."""
 
+    def __init__(self) -> None:
+        self._rewinders: dict[torch.device, Callable[[], None]] = {}
 
-def set_random_states(states: RandomStates) -> None:
-    for device, state in states.items():
-        if device.type == "cpu":
-            torch.set_rng_state(state)
-        else:
-            torch.get_device_module(device).set_rng_state(state, device)
+    def keep(self, devices: set[torch.device]) -> None:
+        self._rewinders |= {each: random_rewinder(each) for each in devices}
+
+    def put_back(self) -> None:
+        for rewind in self._rewinders.values():
+            rewind()

@@ -14,7 +14,7 @@ from xpufuse.capture.dynamo import Unsupported
 from xpufuse.capture.tracer import hazards, reasons
 from xpufuse.capture.tracer.changing_numbers import Numbers
 from xpufuse.capture.tracer.handlers import is_in_python_block
-from xpufuse.capture.tracer.lazy_modules import RandomStates
+from xpufuse.capture.tracer.lazy_modules import LazyDraws
 from xpufuse.capture.tracer.private_code import PrivateCode
 
 # What a capture returns if it has run nothing, and the call is better made in parts.
@@ -51,8 +51,7 @@ class Trace:
     # The guards of earlier attempts that a graph break may depend on, and the latest such break.
     guards: list[Any] = field(default_factory=list)
     unsupported: BaseException | None = None
-    # As the lazy modules that it has initialized left them.
-    random_states: RandomStates = field(default_factory=dict)
+    lazy_draws: LazyDraws = field(default_factory=LazyDraws)
 
     # These are of the attempt under way. Whether it has changed an object that was there before:
     has_side_effects: bool = False

@@ -59,7 +59,7 @@ def _trace(watch: Watch, frame: Any, call: Callable[[], Any], root: Any) -> None
     trace.has_side_effects, trace.inputs, trace.stores = False, {}, []
     for guard in trace.guards:
         output.guards.add(guard)
-    lazy_modules.set_random_states(trace.random_states)
+    trace.lazy_draws.put_back()
     lazy_devices = lazy_modules.devices_of_lazy_parameters(watch.module)
     try:
         call()
@@ -74,7 +74,7 @@ def _trace(watch: Watch, frame: Any, call: Callable[[], Any], root: Any) -> None
         trace.has_given_up = True
         dynamo.end_trace_with(output, ABANDONED)
     finally:
-        trace.random_states |= lazy_modules.random_states(lazy_devices)
+        trace.lazy_draws.keep(lazy_devices)
     for name, number in trace.inputs.items():
         if watch.history.numbers.needs_a_graph_for_each_value((id(trace.code), name), *number):
             trace.is_last = True

@@ -91,6 +91,8 @@ def stream_reader(device: torch.device) -> Callable[[], int]:
 def random_rewinder(device: torch.device) -> Callable[[], None]:
     """A function that puts the device's generator back to where it is now."""
     module = torch.get_device_module(device.type)
+    if module is torch.cpu:  # It has no such functions of its own.
+        return partial(torch.set_rng_state, torch.get_rng_state())
     return partial(module.set_rng_state, module.get_rng_state(device), device)
 
 
