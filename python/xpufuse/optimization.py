@@ -56,6 +56,7 @@ def optimize(
     for images. `step_in_backward` updates each weight as its gradient is computed. With
     `keep_logits=False`, a training call that computes its own loss returns None for its logits.
     """
+    from xpufuse.capture import late_children
     from xpufuse.capture.forward import Forward, detach
 
     module = _checked(model, optimizer, dtype, step_in_backward)
@@ -73,6 +74,7 @@ def optimize(
         forward.install()
     if forward.region:
         forward.region.optimized.ledger.expect_training(module, optimizer and unwrapped(optimizer))
+        late_children.listen()
     return model if optimizer is None else (model, optimizer)
 
 

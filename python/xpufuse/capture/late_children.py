@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from xpufuse.capture.forward import Forward
+
 
 @functools.cache
 def listen() -> None:
@@ -18,8 +20,6 @@ def listen() -> None:
 def _on_registration(parent: nn.Module, place: str, child: nn.Module | None) -> None:
     if torch.compiler.is_compiling() or child is None or "forward" not in vars(parent):
         return
-    from xpufuse.capture.forward import Forward  # It imports this.
-
     forward = Forward.within(parent)
     if forward and forward.region and not forward.region.tally.calls:
         optimized = forward.region.optimized

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from xpufuse.capture import late_children
 from xpufuse.capture.reports.alarm import Alarm
 from xpufuse.capture.reports.tally import CallKind, Tally
 from xpufuse.capture.reports.watching import Sample, has_nested_tensors, watch
@@ -33,7 +32,6 @@ class Ledger:
         """Even if no call ever reaches us."""
         self.optimizer = None if optimizer is None else weakref.ref(optimizer)
         self.alarm.arm(model.parameters())
-        late_children.listen()
 
     def follow(self, tally: Tally, run: Callable[[], Any], module: nn.Module, inputs: Any) -> Any:
         trains, before, sample = torch.is_grad_enabled(), self.captured_calls, None
