@@ -74,8 +74,8 @@ def attend_dense(call: Call, window: Window = None, is_written_out: bool = False
     batch = batch_shape(NAME, query, key, value, mask, enable_gqa)
     options = checked_options(NAME, query, scale, window, is_causal, dropout_p)
     trains, dropout = any_requires_grad((query, key, value, mask)), options["dropout"]
-    options["learns_mask"] = any_requires_grad((mask,))
-    args = AttentionArgs(query, key, value, mask, trains=trains, **options)
+    learns_mask = any_requires_grad((mask,))
+    args = AttentionArgs(query, key, value, mask, trains=trains, learns_mask=learns_mask, **options)
 
     # PyTorch has no call with a window, where a draw for every pair would undo what it saves.
     draws_as_stock = dropout > 0 and window is None

@@ -79,8 +79,10 @@ def _why_not_kernel(
     if not scores.fill < -_UNDERFLOW:
         return "the fill does not hide a key"
     trains = any_requires_grad((query, key, value, scores.mask))
-    args = AttentionArgs(query, key, value, scores.mask, dropout=dropout, trains=trains)
-    args = args._replace(learns_mask=any_requires_grad((scores.mask,)))
+    learns_mask = any_requires_grad((scores.mask,))
+    args = AttentionArgs(
+        query, key, value, scores.mask, dropout=dropout, trains=trains, learns_mask=learns_mask
+    )
     if objection := why_pytorchs(args, dropout > 0):
         return objection
     choice = choose(DENSE, args._replace(x=_as_heads(query), key=_as_heads(key)))
