@@ -1,5 +1,4 @@
 import functools
-import gc
 import importlib
 import itertools
 import json
@@ -22,6 +21,7 @@ from xpu_bench.core.kernels import Ran
 from xpu_bench.core.trainer import Timing
 from xpu_bench.core.workers import team
 from xpu_bench.core.workers.process import WorkerFailedError
+from xpufuse.runtime.collector import paused_collector
 
 FACTORY = """
 import torch
@@ -85,9 +85,8 @@ def without_collector(tmp_path_factory):
 def _collect_no_garbage(without_collector, monkeypatch):
     """Python's collector takes a third of the time of importing and tracing, in children too."""
     monkeypatch.setenv("PYTHONPATH", str(without_collector), prepend=os.pathsep)
-    gc.disable()
-    yield
-    gc.enable()
+    with paused_collector():
+        yield
 
 
 @pytest.fixture

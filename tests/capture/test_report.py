@@ -1,7 +1,6 @@
 """report() and the warning, after real training steps."""
 
 import copy
-import gc
 import random
 import threading
 import warnings
@@ -18,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import xpufuse
 from xpufuse.capture import backend, capture, idle_regions
 from xpufuse.capture.reports import ledger, tally
+from xpufuse.runtime.collector import paused_collector
 from xpufuse.testing import captured_flops
 
 WIDTH = 16
@@ -304,10 +304,7 @@ def test_threads_and_copies_and_a_deleted_model():
     assert errors == []
     assert xpufuse.report(twin).captured_share == 1
     assert xpufuse.report(model).regions[0].captured == 1
-    gc.disable()
-    try:
+    with paused_collector():
         references = weakref.ref(model), weakref.ref(model[0].weight)
         del model
         assert [each() for each in references] == [None, None]
-    finally:
-        gc.enable()

@@ -1,6 +1,5 @@
 """TRL's trainers, which call the backbone and score the tokens by themselves."""
 
-import gc
 import math
 import sys
 import warnings
@@ -15,6 +14,7 @@ from xpufuse import llm
 from xpufuse.capture.forward import settings_of
 from xpufuse.errors import FallbackWarning
 from xpufuse.runtime.autocast import autocast_dtype
+from xpufuse.runtime.collector import paused_collector
 from xpufuse.testing.conformance.tolerance import require_accurate
 
 utils = pytest.importorskip("trl.trainer.utils")
@@ -313,11 +313,8 @@ def test_a_model_is_freed_at_once_before_any_trainer_is_imported(monkeypatch):
     monkeypatch.delitem(sys.modules, "transformers.trainer", raising=False)
     model, x = xpufuse.optimize(torch.nn.Linear(4, 4)), torch.ones(2, 4)
     model(x)
-    gc.disable()
-    try:
+    with paused_collector():
         model(x)
         reference = weakref.ref(model)
         del model
         assert reference() is None
-    finally:
-        gc.enable()

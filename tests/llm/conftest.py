@@ -1,4 +1,3 @@
-import gc
 from collections import Counter
 
 import pytest
@@ -7,6 +6,7 @@ import torch
 from xpufuse.llm.decoding.model_tracing import ModelTracer
 from xpufuse.llm.decoding.recording import Recording
 from xpufuse.llm.decoding.replay import Replay
+from xpufuse.runtime.collector import paused_collector
 
 
 @pytest.fixture(autouse=True)
@@ -16,9 +16,8 @@ def _seeded():
 
 @pytest.fixture
 def without_collection():
-    gc.disable()
-    yield
-    gc.enable()
+    with paused_collector():
+        yield
 
 
 def _count(monkeypatch, is_counted):

@@ -25,6 +25,7 @@ from training import (
 import xpufuse
 from xpufuse.capture.replay.segment import Segment
 from xpufuse.runtime.backends import device_graphs
+from xpufuse.runtime.collector import paused_collector
 
 DEEP = Subject(lambda: Stack(6))
 
@@ -44,9 +45,8 @@ def before():
     run(MLP.optimized())
     xpufuse.empty_cache()
     gc.collect(1)
-    gc.disable()
-    yield pooled_bytes()
-    gc.enable()
+    with paused_collector():
+        yield pooled_bytes()
 
 
 def run(model):
