@@ -22,6 +22,8 @@ struct Stream {
   void* queue = nullptr;  // The GPU's stream or queue.
   int threads = 1;        // The CPU's.
   int device = 0;         // The GPU's index, where its stream does not tell.
+  // Prefers the kernels on matrix tiles, which every GPU shares, to Hopper's own and to oneDNN's.
+  bool portable = false;
 };
 
 // A back end's answer to "would you run this problem?".

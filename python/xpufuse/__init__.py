@@ -9,7 +9,7 @@ from xpufuse.optimization import explain, optimize, report, restore
 from xpufuse.pickles import unpickle
 from xpufuse.recording import Call, record
 from xpufuse.runtime.backends import BackendInfo, backend_info, empty_cache, measure_fma_peak
-from xpufuse.switches import check_finite, force_kernels, replay, split_fp32
+from xpufuse.switches import check_finite, force_kernels, portable_kernels, replay, split_fp32
 
 __version__ = "0.1.0"
 
@@ -28,6 +28,7 @@ __all__ = [
     "measure_fma_peak",
     "optim",
     "optimize",
+    "portable_kernels",
     "record",
     "replay",
     "report",

@@ -10,6 +10,7 @@ class Switches:
     check_finite: bool = False
     force_kernels: bool = False
     split_fp32: bool = os.environ.get("XPUFUSE_SPLIT_FP32") != "0"
+    portable_kernels: bool = os.environ.get("XPUFUSE_PORTABLE_KERNELS") == "1"
     replay: bool = os.environ.get("XPUFUSE_REPLAY") != "0"
 
 
@@ -32,6 +33,11 @@ def force_kernels(enabled: bool = True) -> ExitStack:
 def split_fp32(enabled: bool = True) -> ExitStack:
     """On Hopper GPUs, makes fp32 products from split fp16 ones. Off, they are PyTorch's own."""
     return _set("split_fp32", enabled)
+
+
+def portable_kernels(enabled: bool = True) -> ExitStack:
+    """Prefers the matrix kernels that all GPUs share to Hopper's own and to oneDNN's."""
+    return _set("portable_kernels", enabled)
 
 
 def replay(enabled: bool = True) -> ExitStack:

@@ -33,8 +33,10 @@ class CudaAllocator : public TorchAllocator {
     Py_XDECREF(done);
   }
 
-  Stream make_stream() {
-    return cuda::make_stream(device_, PyLong_AsVoidPtr(stream_.ptr()), *this);
+  Stream make_stream(bool portable) {
+    Stream stream = cuda::make_stream(device_, PyLong_AsVoidPtr(stream_.ptr()), *this);
+    stream.portable = portable;
+    return stream;
   }
 
  private:

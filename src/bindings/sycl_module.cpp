@@ -16,10 +16,12 @@ NB_MODULE(_sycl, module) {
   xpufuse::bindings::bind_torch_allocator(module);
   module.def(
       "make_stream",
-      [](std::uintptr_t queue, TorchAllocator& workspace, bool deterministic, bool tf32,
-         bool blocking) {
-        return xpu::make_stream(std::bit_cast<void*>(queue), workspace,
-                                {deterministic, tf32, blocking});
+      [](std::uintptr_t queue, TorchAllocator& workspace, bool portable, bool deterministic,
+         bool tf32, bool blocking) {
+        auto stream = xpu::make_stream(std::bit_cast<void*>(queue), workspace,
+                                       {deterministic, tf32, blocking});
+        stream->portable = portable;
+        return stream;
       },
       nanobind::keep_alive<0, 2>());
   module.def("cpu_queue", [] { return std::bit_cast<std::uintptr_t>(xpu::cpu_queue()); });

@@ -9,9 +9,12 @@ namespace xpufuse {
 struct Backend::Kernels : std::unordered_map<std::string_view, Address> {};
 
 Backend::Address Backend::find(std::string_view kernel) const {
-  if (kernels == nullptr) return nullptr;
-  const auto found = kernels->find(kernel);
-  return found == kernels->end() ? nullptr : found->second;
+  for (const Backend* table = this; table != nullptr; table = table->next) {
+    if (table->kernels == nullptr) continue;
+    const auto found = table->kernels->find(kernel);
+    if (found != table->kernels->end()) return found->second;
+  }
+  return nullptr;
 }
 
 Backend::Address Backend::require(std::string_view kernel) const {

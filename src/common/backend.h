@@ -34,6 +34,8 @@ struct Backend {
   Kernels* kernels = nullptr;
   // If given, it runs in each kernel's place, and runs the kernel with call(data).
   void (*wrapper)(const Stream&, const char* kernel, Closure call, const void* data) = nullptr;
+  // If given, it is asked for the kernels that this one lacks.
+  const Backend* next = nullptr;
 
   [[nodiscard]] Address find(std::string_view kernel) const;
   [[nodiscard]] Address require(std::string_view kernel) const;

@@ -11,4 +11,9 @@ struct Device {
 };
 const Device& device_of(const Stream& stream);
 
+// Whether the kernels that are written for Hopper alone may run.
+inline bool runs_hopper_kernels(const Stream& stream) {
+  return device_of(stream).architecture == 90 && !stream.portable;
+}
+
 }  // namespace xpufuse::cuda

@@ -13,7 +13,7 @@ const char* why_not_split(const Stream& stream, DType dtype,
   // A product's indices, padded to whole tiles, must fit in 31 bits.
   constexpr std::int64_t kLongestSide = (std::int64_t{1} << 31) - 256;
   if (dtype != DType::float32) return "the vendor's 16-bit product already runs on tensor cores";
-  if (device_of(stream).architecture != 90) return "the split product needs a Hopper GPU";
+  if (!runs_hopper_kernels(stream)) return "the split product needs a Hopper GPU";
   if (std::min(sides) == 0) return "the product is empty";
   if (std::max(sides) > kLongestSide) return "a side of the product is longer than 2^31 - 256";
   return nullptr;

@@ -100,6 +100,7 @@ template <class Rule>
 bool step_in_product(const Stream& stream, const Parameter& parameter, const Rule& rule,
                      int states) {
   using namespace cuda;
+  if (!runs_hopper_kernels(stream)) return false;
   const auto& [left, right] = parameter.grad_factors;
   const View weight = View::of_matrix(parameter.value);
   const auto floats = [&](int which) { return static_cast<float*>(parameter.state[which].data); };

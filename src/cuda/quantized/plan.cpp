@@ -12,7 +12,7 @@ namespace xpufuse::cuda {
 bool has_tensor_core_kernel(const Stream& stream, const QuantizedProblem& problem) {
   const auto& [dtype, kind, rows, in, out, backward] = problem;
   // TMA counts a panel's words in 31 bits.
-  return !backward && dtype != DType::float32 && device_of(stream).architecture == 90 &&
+  return !backward && dtype != DType::float32 && runs_hopper_kernels(stream) &&
          std::max({rows, in, out}) <= 1 << 28;
 }
 

@@ -19,7 +19,12 @@ _READERS = *kernel_setting_readers(), torch.is_grad_enabled, is_any_autocast_ena
 
 def settings() -> tuple[object, ...]:
     """Those that choose kernels. Dynamo's guards cover the rest, such as autocast's dtype."""
-    return switches.force_kernels, switches.split_fp32, *map(call, _READERS)
+    return (
+        switches.force_kernels,
+        switches.split_fp32,
+        switches.portable_kernels,
+        *map(call, _READERS),
+    )
 
 
 def why_not_now() -> str | None:

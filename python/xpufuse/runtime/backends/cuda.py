@@ -30,7 +30,9 @@ class CudaBackend(GpuBackend):
         self.detail = torch.cuda.get_device_name()
 
     def make_stream(self, device_index: int, queue: int, allocate: object) -> object:
-        return self.kernels.Allocator(allocate, device_index, queue).make_stream()
+        return self.kernels.Allocator(allocate, device_index, queue).make_stream(
+            *self.stream_settings()
+        )
 
     def shares_conv_with_vendor(self, plan: Plan, filters: Sequence[int]) -> bool:
         """Where TF32 is allowed, cuDNN wins two of the passes, and the split product the third."""

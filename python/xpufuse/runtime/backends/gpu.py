@@ -10,6 +10,7 @@ from torch import Tensor
 from xpufuse.runtime import torch_internals
 from xpufuse.runtime.backends.base import Backend
 from xpufuse.runtime.recorder import setting
+from xpufuse.switches import switches
 
 
 class GpuBackend(Backend):
@@ -22,8 +23,8 @@ class GpuBackend(Backend):
         return setting(torch_internals.raw_stream_reader(device.type), device.index)
 
     def stream_settings(self) -> tuple[bool, ...]:
-        """Those of PyTorch's that a native stream is made with."""
-        return ()
+        """Those that a native stream is made with."""
+        return (switches.portable_kernels,)
 
     @abstractmethod
     def make_stream(self, device_index: int, queue: int, allocate: object) -> object:

@@ -64,7 +64,7 @@ class SyclBackend(GpuBackend):
         return self.kernels.make_stream(queue, allocator, *self.stream_settings(), self.blocking)
 
     def stream_settings(self) -> tuple[bool, ...]:
-        return setting(_onednn_switches)
+        return *super().stream_settings(), *setting(_onednn_switches)
 
 
 class SyclOnCpuBackend(SyclBackend):
