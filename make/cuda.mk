@@ -46,7 +46,8 @@ lint-cuda: lint-tools module ## Run clang-tidy on the CUDA sources
 	printf '%s\n' $(CUDA_SOURCES) | xargs -P $(JOBS) -I FILE $(VENV)/bin/clang-tidy --quiet FILE -- \
 		-x cuda --cuda-host-only --cuda-path=$$toolkit -nocudalib -Wno-unknown-cuda-version \
 		-std=c++20 -I$(CURDIR)/include -I$(CURDIR)/src -isystem $$toolkit/include/cccl \
-		-DXPUFUSE_GPU_PLATFORM='"cuda/device/platform.h"'
+		-DXPUFUSE_GPU_PLATFORM='"cuda/device/platform.h"' \
+		-DXPUFUSE_TILES=mma -DXPUFUSE_GPU_TILES='"cuda/device/tiles.h"'
 	$(VENV)/bin/clang-tidy --quiet src/bindings/cuda_module.cpp -- -std=c++20 -I$(CURDIR)/include -I$(CURDIR)/src \
 		-I$(SHARED_BUILD)/include -isystem $$($(PY) -m nanobind --include_dir) \
 		-isystem $$($(PY) -c 'import sysconfig; print(sysconfig.get_path("include"))')

@@ -18,15 +18,25 @@ endfunction()
 
 set(architectures ${XPUFUSE_CUDA_ARCHITECTURES} 90a-real)
 file(GLOB_RECURSE shared_kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/gpu/*.cpp)
+set(tile_kernels ${shared_kernels})
+list(FILTER shared_kernels EXCLUDE REGEX "_on_tiles.cpp$")
+list(FILTER tile_kernels INCLUDE REGEX "_on_tiles.cpp$")
+set(tile_architectures ${architectures})
+list(FILTER tile_architectures EXCLUDE REGEX "^75")
 file(GLOB_RECURSE hopper_kernels CONFIGURE_DEPENDS *.cu)
 xpufuse_add_cuda_objects(xpufuse_cuda_shared "${architectures}" ${shared_kernels})
+xpufuse_add_cuda_objects(xpufuse_cuda_tiles "${tile_architectures}" ${tile_kernels})
+target_compile_definitions(xpufuse_cuda_tiles PRIVATE
+  XPUFUSE_TILES=mma XPUFUSE_GPU_TILES="cuda/device/tiles.h")
 xpufuse_add_cuda_objects(xpufuse_cuda_hopper 90a-real ${hopper_kernels})
 if(XPUFUSE_CUDA_UNOPTIMIZED AND CUDAToolkit_VERSION VERSION_GREATER_EQUAL 13)
   target_compile_options(xpufuse_cuda_shared PRIVATE --Ofast-compile=max)
 endif()
 if(XPUFUSE_CUDA_FAIL_ON_SPILL)
-  target_compile_options(xpufuse_cuda_hopper PRIVATE
-    -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+  foreach(kernels xpufuse_cuda_tiles xpufuse_cuda_hopper)
+    target_compile_options(${kernels} PRIVATE
+      -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+  endforeach()
 endif()
 
 # With a runtime of its own, the back end works beside any version that torch brings. A runtime
@@ -39,5 +49,5 @@ file(GLOB plans CONFIGURE_DEPENDS */plan.cpp)
 add_library(xpufuse_cuda SHARED device/backend.cpp ${plans})
 set_target_properties(xpufuse_cuda xpufuse_cuda_runtime PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_include_directories(xpufuse_cuda PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(xpufuse_cuda PRIVATE xpufuse_options xpufuse_cuda_shared xpufuse_cuda_hopper
-  $<LINK_LIBRARY:WHOLE_ARCHIVE,xpufuse_runtime> xpufuse_cuda_runtime)
+target_link_libraries(xpufuse_cuda PRIVATE xpufuse_options xpufuse_cuda_shared xpufuse_cuda_tiles
+  xpufuse_cuda_hopper $<LINK_LIBRARY:WHOLE_ARCHIVE,xpufuse_runtime> xpufuse_cuda_runtime)

@@ -18,17 +18,21 @@ file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/gpu
 list(APPEND kernel_sources ${CMAKE_CURRENT_SOURCE_DIR}/gemm/gather.cpp)
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM host_sources ${kernel_sources})
+set(tile_sources ${kernel_sources})
+list(FILTER kernel_sources EXCLUDE REGEX "_on_tiles.cpp$")
+list(FILTER tile_sources INCLUDE REGEX "_on_tiles.cpp$")
 
 add_library(xpufuse_sycl_host OBJECT ${host_sources})
 set_target_properties(xpufuse_sycl_host PROPERTIES
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 target_link_libraries(xpufuse_sycl_host PRIVATE xpufuse_options xpufuse_sycl_runtime)
 
-set(platform XPUFUSE_GPU_PLATFORM="sycl/device/platform.h")
+set(platform XPUFUSE_GPU_PLATFORM="sycl/device/platform.h" XPUFUSE_GPU_TILES="sycl/device/tiles.h")
 
 # Never built: it tells clang-tidy and editors how to read the kernels, as plain C++.
-add_library(xpufuse_sycl_as_cpp OBJECT EXCLUDE_FROM_ALL ${kernel_sources})
-target_compile_definitions(xpufuse_sycl_as_cpp PRIVATE ${platform} XPUFUSE_SUB_GROUP_SIZE=16)
+add_library(xpufuse_sycl_as_cpp OBJECT EXCLUDE_FROM_ALL ${kernel_sources} ${tile_sources})
+target_compile_definitions(xpufuse_sycl_as_cpp PRIVATE
+  ${platform} XPUFUSE_SUB_GROUP_SIZE=16 XPUFUSE_TILES=plain)
 target_compile_options(xpufuse_sycl_as_cpp PRIVATE
   -Wno-unknown-attributes -Wno-deprecated-declarations)
 target_link_libraries(xpufuse_sycl_as_cpp PRIVATE xpufuse_options xpufuse_sycl_runtime)
@@ -39,34 +43,43 @@ set(icpx ${XPUFUSE_ICPX} --no-default-config --gcc-install-dir=${gcc_folder} -no
   -fsycl -fPIC -fp-model=precise)
 cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
 
-# The back end as the shared library `name`. FLAGS go to icpx, and LINK_FLAGS to its device link.
-function(xpufuse_add_sycl_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 "" "" SUB_GROUP_SIZE "FLAGS;LINK_FLAGS")
-  foreach(source IN LISTS kernel_sources)
+# Appends to `objects` the SOURCES as icpx compiles them with FLAGS, and their device code: SPIR-V,
+# and binaries for the GPUS.
+function(xpufuse_compile_kernels name)
+  cmake_parse_arguments(PARSE_ARGV 1 "" "" SUB_GROUP_SIZE "SOURCES;FLAGS;GPUS")
+  if(_GPUS)
+    list(JOIN _GPUS "," devices)
+    list(APPEND _FLAGS -fsycl-targets=spir64_gen,spir64)
+    set(link_flags -Xsycl-target-backend=spir64_gen "-device ${devices}")
+    cmake_path(GET XPUFUSE_OCLOC PARENT_PATH ocloc_folder)
+    set(with_ocloc ${CMAKE_COMMAND} -E env "PATH=${ocloc_folder}:/usr/bin:/bin")
+  endif()
+  list(TRANSFORM platform PREPEND -D)
+  foreach(source IN LISTS _SOURCES)
     cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR}/src OUTPUT_VARIABLE stem)
     string(MAKE_C_IDENTIFIER ${stem} stem)
     set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}_${stem}.o)
-    list(APPEND objects ${object})
+    list(APPEND compiled ${object})
     add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d VERBATIM
       COMMAND ${icpx} ${_FLAGS} -std=c++20 -Wall -Wextra -Wno-missing-field-initializers
         # The pass for the device does not see that a kernel's registration has an effect.
         -Wno-unused-const-variable
         -fvisibility=hidden -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
-        -D${platform} -DXPUFUSE_SUB_GROUP_SIZE=${_SUB_GROUP_SIZE}
+        ${platform} -DXPUFUSE_SUB_GROUP_SIZE=${_SUB_GROUP_SIZE}
         -MD -MF ${object}.d -c ${source} -o ${object})
   endforeach()
 
   set(images ${CMAKE_CURRENT_BINARY_DIR}/${name}_images.o)
-  if(gpus)
-    cmake_path(GET XPUFUSE_OCLOC PARENT_PATH ocloc_folder)
-    set(with_ocloc ${CMAKE_COMMAND} -E env "PATH=${ocloc_folder}:/usr/bin:/bin")
-  endif()
-  add_custom_command(OUTPUT ${images} DEPENDS ${objects} VERBATIM
-    COMMAND ${with_ocloc} ${icpx} ${_FLAGS} ${_LINK_FLAGS} -fsycl-link
+  add_custom_command(OUTPUT ${images} DEPENDS ${compiled} VERBATIM
+    COMMAND ${with_ocloc} ${icpx} ${_FLAGS} ${link_flags} -fsycl-link
       -fsycl-device-code-split=per_source -fsycl-max-parallel-link-jobs=${cores}
-      ${objects} -o ${images})
+      ${compiled} -o ${images})
+  set(objects ${objects} ${compiled} ${images} PARENT_SCOPE)
+endfunction()
 
-  add_library(${name} SHARED ${objects} ${images} $<TARGET_OBJECTS:xpufuse_sycl_host>)
+# The back end as the shared library `name`, from `objects`.
+function(xpufuse_add_sycl_library name)
+  add_library(${name} SHARED ${objects} $<TARGET_OBJECTS:xpufuse_sycl_host>)
   target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   set_target_properties(${name} PROPERTIES BUILD_RPATH ${onednn_prefix}/lib)
   target_link_options(${name} PRIVATE LINKER:--no-undefined)
@@ -76,17 +89,26 @@ endfunction()
 
 # Every Intel GPU has sub-groups of 16 and of 32. At 16 a work-item has twice the registers.
 set(XPUFUSE_SYCL_SUB_GROUP_SIZE 16 CACHE STRING "Work-items in a sub-group: 16 or 32")
-if(gpus)
-  set(targets -fsycl-targets=spir64_gen,spir64)
-  set(devices -Xsycl-target-backend=spir64_gen "-device ${gpus}")
-endif()
-xpufuse_add_sycl_library(xpufuse_sycl SUB_GROUP_SIZE ${XPUFUSE_SYCL_SUB_GROUP_SIZE}
-  FLAGS -O2 ${targets} LINK_FLAGS ${devices})
+set(objects "")
+xpufuse_compile_kernels(kernels SOURCES ${kernel_sources}
+  SUB_GROUP_SIZE ${XPUFUSE_SYCL_SUB_GROUP_SIZE} FLAGS -O2 GPUS ${gpus})
+# A GPU's compiler refuses the tiles of another. No GPU takes the plain ones by default.
+xpufuse_compile_kernels(plain SOURCES ${tile_sources}
+  SUB_GROUP_SIZE 16 FLAGS -O2 -DXPUFUSE_TILES=plain)
+foreach(lanes 8 16)
+  xpufuse_compile_kernels(xmx${lanes} SOURCES ${tile_sources} SUB_GROUP_SIZE ${lanes}
+    FLAGS -O2 -DXPUFUSE_TILES=xmx${lanes} -DXPUFUSE_XMX GPUS ${gpus_with_xmx${lanes}})
+endforeach()
+xpufuse_add_sycl_library(xpufuse_sycl)
 
-# For the tests, which thereby cover the other size of sub-group too. Above -O0 the CPU device takes
+# For the tests, which thereby cover the other sizes of sub-group too. Above -O0 the CPU device takes
 # many minutes to compile the checks, and at -O0 every variable would be checked as private memory.
-xpufuse_add_sycl_library(xpufuse_sycl_sanitized SUB_GROUP_SIZE 32
-  FLAGS -O0 -Xarch_device -fsanitize=address -Xarch_device -mllvm=-asan-spir-privates=0)
+set(objects "")
+set(sanitize -O0 -Xarch_device -fsanitize=address -Xarch_device -mllvm=-asan-spir-privates=0)
+xpufuse_compile_kernels(sanitized SOURCES ${kernel_sources} SUB_GROUP_SIZE 32 FLAGS ${sanitize})
+xpufuse_compile_kernels(sanitized_plain SOURCES ${tile_sources}
+  SUB_GROUP_SIZE 8 FLAGS ${sanitize} -DXPUFUSE_TILES=plain)
+xpufuse_add_sycl_library(xpufuse_sycl_sanitized)
 set_target_properties(xpufuse_sycl_sanitized PROPERTIES EXCLUDE_FROM_ALL ON)
 
 # First <prefix>/lib, where torch's wheel puts the runtime, as seen from site-packages/xpufuse.

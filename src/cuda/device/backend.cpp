@@ -4,6 +4,7 @@
 #include <string>
 
 #include "cuda/device/runtime.h"
+#include "gpu/device/matrix_units.h"
 #include "xpufuse/cuda.h"
 
 namespace xpufuse::cuda {
@@ -19,3 +20,10 @@ Stream make_stream(int device, void* cuda_stream, Allocator& workspace) {
 }
 
 }  // namespace xpufuse::cuda
+
+namespace xpufuse::gpu {
+
+bool has_tiles(const Stream& stream) { return cuda::device_of(stream).architecture >= 80; }
+int count_cores(const Stream& stream) { return cuda::device_of(stream).multiprocessors; }
+
+}  // namespace xpufuse::gpu

@@ -26,4 +26,17 @@ class DeviceGuard {
 void launch_kernel(const Stream& stream, const void* kernel, long long blocks, int threads,
                    int shared_bytes, const void* argument);
 
+// The same for one that may take more shared memory than the 48 KB that every kernel is allowed.
+template <auto kKernel, int kSharedBytes>
+void launch_with_shared(const Stream& stream, long long blocks, int threads, const void* argument) {
+  const auto* kernel = reinterpret_cast<const void*>(kKernel);
+  thread_local int allowed_on_device = -1;
+  if (allowed_on_device != stream.device) {
+    const DeviceGuard guard(stream);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+    allowed_on_device = stream.device;
+  }
+  launch_kernel(stream, kernel, blocks, threads, kSharedBytes, argument);
+}
+
 }  // namespace xpufuse::cuda

@@ -35,15 +35,9 @@ template <auto kKernel, int kBytes, class Job>
 void launch_persistent(const Stream& stream, const Job& job) {
   constexpr int kPadded = kBytes + kSwizzlePeriod;
   static_assert(kPadded <= 227 * 1024);
-  const auto* kernel = reinterpret_cast<const void*>(kKernel);
-  thread_local int allowed_on_device = -1;
-  if (allowed_on_device != stream.device) {
-    const DeviceGuard guard(stream);
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kPadded));
-    allowed_on_device = stream.device;
-  }
-  launch_kernel(stream, kernel, std::min<gpu::Index>(job.tasks, device_of(stream).multiprocessors),
-                kMatmulThreads, kPadded, &job);
+  launch_with_shared<kKernel, kPadded>(
+      stream, std::min<gpu::Index>(job.tasks, device_of(stream).multiprocessors), kMatmulThreads,
+      &job);
 }
 
 }  // namespace xpufuse::cuda

@@ -12,6 +12,8 @@ class OneDnn;
 struct Context : Backend {
   Options options;
   int resident_groups;
+  int cores;
+  bool has_xmx;
   OneDnn* onednn;
 
   static const Context& of(const Stream& stream) {

@@ -80,6 +80,7 @@ XPUFUSE_DEVICE std::uint16_t to_bfloat16(float value) {
 
 template <class Kernel>
 struct Launched {
+  static constexpr int kItems = kGroupSize;
   Kernel kernel;
   std::int64_t first_group;
 
@@ -97,16 +98,22 @@ struct Launched {
   }
 };
 
-template <class Kernel>
-void launch(const Stream& stream, std::int64_t groups, const Kernel& kernel) {
+template <class Wrapped, class Kernel>
+void launch_in_parts(const Stream& stream, std::int64_t groups, const Kernel& kernel) {
   static_assert(sizeof(Kernel) <= kMostKernelBytes);
   // One launch numbers its work-items in 31 bits.
-  constexpr std::int64_t kMostGroups = INT32_MAX / kGroupSize;
+  constexpr std::size_t kItems = Wrapped::kItems;
+  constexpr std::int64_t kMostGroups = INT32_MAX / kItems;
   for (std::int64_t first = 0; first < groups; first += kMostGroups) {
-    const auto items = static_cast<std::size_t>(std::min(groups - first, kMostGroups)) * kGroupSize;
+    const auto items = static_cast<std::size_t>(std::min(groups - first, kMostGroups)) * kItems;
     static_cast<sycl::queue*>(stream.queue)
-        ->parallel_for(sycl::nd_range<1>(items, kGroupSize), Launched<Kernel>{kernel, first});
+        ->parallel_for(sycl::nd_range<1>(items, kItems), Wrapped{kernel, first});
   }
+}
+
+template <class Kernel>
+void launch(const Stream& stream, std::int64_t groups, const Kernel& kernel) {
+  launch_in_parts<Launched<Kernel>>(stream, groups, kernel);
 }
 
 template <class Kernel = void>

@@ -5,7 +5,9 @@
 #include <sycl/sycl.hpp>
 
 #include "gpu/device/backend.h"
+#include "gpu/device/matrix_units.h"
 #include "sycl/device/context.h"
+#include "sycl/device/tile_kernels.h"
 #include "sycl/gemm/onednn.h"
 
 namespace xpufuse::xpu {
@@ -69,6 +71,35 @@ int count_resident_groups(const sycl::device& device) {
   return device.is_gpu() ? std::max(1, units * 8 * sub_group_size() / kGroupSize) : units;
 }
 
+// An Xe core has eight vector engines, or sixteen of the narrow ones that take sub-groups of 8.
+int count_xe_cores(const sycl::device& device) {
+  const auto units = static_cast<int>(device.get_info<sycl::info::device::max_compute_units>());
+  const auto sizes = device.get_info<sycl::info::device::sub_group_sizes>();
+  return device.is_gpu() ? std::max(1, units / (std::ranges::min(sizes) == 8 ? 16 : 8)) : units;
+}
+
+// The kernels on tiles that this device runs.
+const Backend* tile_kernels_for(const sycl::device& device) {
+  namespace oneapi = sycl::ext::oneapi::experimental;
+  if (!device.is_gpu() || !device.has(sycl::aspect::ext_intel_matrix)) return &gpu::plain::backend;
+  for (const auto& tile : device.get_info<oneapi::info::device::matrix_combinations>()) {
+    const bool fits = tile.atype == oneapi::matrix::matrix_type::fp16 && tile.ksize == 16;
+    if (fits && tile.max_msize >= 8 && tile.nsize == 8) return &gpu::xmx8::backend;
+    if (fits && tile.max_msize >= 8 && tile.nsize == 16) return &gpu::xmx16::backend;
+  }
+  return &gpu::plain::backend;
+}
+
+Context context_for(const sycl::device& device, const Options& options, OneDnn* onednn) {
+  const Backend* tiles = tile_kernels_for(device);
+  return {{"SYCL", gpu::backend.kernels, call_kernel, tiles},
+          options,
+          count_resident_groups(device),
+          count_xe_cores(device),
+          tiles != &gpu::plain::backend,
+          onednn};
+}
+
 OneDnn onednn_on(sycl::queue& queue, const Options& options) {
   const auto engine = dnnl::sycl_interop::make_engine(queue.get_device(), queue.get_context());
   return {engine, dnnl::sycl_interop::make_stream(engine, queue), options};
@@ -83,10 +114,7 @@ struct OwnedStream {
   OwnedStream(sycl::queue& queue, Allocator& workspace, const Options& options)
       : onednn(onednn_on(queue, options)),
         waiting(queue, workspace),
-        context{{"SYCL", gpu::backend.kernels, call_kernel},
-                options,
-                count_resident_groups(queue.get_device()),
-                &onednn},
+        context(context_for(queue.get_device(), options, &onednn)),
         stream{&context, options.blocking ? &waiting : &workspace, &queue} {}
 };
 
@@ -123,3 +151,10 @@ DeviceInfo device_of(void* queue) {
 }
 
 }  // namespace xpufuse::xpu
+
+namespace xpufuse::gpu {
+
+bool has_tiles(const Stream& stream) { return stream.portable || xpu::Context::of(stream).has_xmx; }
+int count_cores(const Stream& stream) { return xpu::Context::of(stream).cores; }
+
+}  // namespace xpufuse::gpu

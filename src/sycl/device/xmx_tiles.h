@@ -1,0 +1,110 @@
+// The right tile and the product on XMX, which has a column of its result in each lane. So it makes
+// the transposed product: our right tile is its A, in two halves, and our left tile its B.
+#pragma once
+
+#include <sycl/ext/oneapi/bfloat16.hpp>
+#include <sycl/ext/oneapi/free_function_queries.hpp>
+#include <sycl/ext/oneapi/matrix/matrix.hpp>
+#include <type_traits>
+
+#include "sycl/device/tiles.h"
+
+namespace xpufuse::gpu::XPUFUSE_TILES {
+
+namespace xmx = sycl::ext::oneapi::experimental::matrix;
+
+template <DType kDType>
+using Narrow =
+    std::conditional_t<kDType == DType::float16, sycl::half, sycl::ext::oneapi::bfloat16>;
+
+template <DType kDType>
+using XmxA = xmx::joint_matrix<sycl::sub_group, Narrow<kDType>, xmx::use::a, 8, kTileSide,
+                               xmx::layout::row_major>;
+template <DType kDType>
+using XmxB = xmx::joint_matrix<sycl::sub_group, Narrow<kDType>, xmx::use::b, kTileSide, kTileRows,
+                               xmx::layout::ext_intel_packed>;
+using XmxC = xmx::joint_matrix<sycl::sub_group, float, xmx::use::accumulator, 8, kTileRows>;
+
+// A lane has one of A's columns, or with eight lanes two that are neighbours.
+inline constexpr int kDepthOfItem = kTileSide / kSubGroupSize;
+
+// A joint_matrix cannot be copied, so tiles are its elements, which stay in the same registers.
+template <DType kDType>
+struct RightTile {
+  std::array<std::array<std::uint16_t, 8 * kDepthOfItem>, 2> halves;
+};
+
+XPUFUSE_DEVICE sycl::sub_group own_sub_group() {
+  return sycl::ext::oneapi::this_work_item::get_sub_group();
+}
+
+// Calls visit(element, 0), visit(element, 1) and so on, for the work-item's own.
+template <class Matrix, class Visit>
+XPUFUSE_DEVICE void for_each_element(Matrix& matrix, const Visit& visit) {
+  int index = 0;
+  xmx::joint_matrix_apply(own_sub_group(), matrix, [&](auto& element) { visit(element, index++); });
+}
+
+template <class Element, class Matrix, class Values>
+XPUFUSE_DEVICE void fill(Matrix& matrix, int first, const Values& values) {
+  // Visiting an element reads it, so it must have a value.
+  xmx::joint_matrix_fill(own_sub_group(), matrix, Element{});
+  for_each_element(matrix, [&](Element& element, int i) {
+    element = sycl::bit_cast<Element>(values[first + i]);
+  });
+}
+
+template <DType kDType, int kColumns>
+XPUFUSE_DEVICE RightTile<kDType> load_right(const WorkGroup& /*group*/,
+                                            LocalMatrix<kColumns> matrix, int row, int column) {
+  RightTile<kDType> right;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    auto* block =
+        reinterpret_cast<Narrow<kDType>*>(matrix.data + matrix.offset(row + 8 * half, column));
+    XmxA<kDType> a;
+    xmx::joint_matrix_load(own_sub_group(), a,
+                           sycl::address_space_cast<sycl::access::address_space::local_space,
+                                                    sycl::access::decorated::no>(block),
+                           kTileSide);
+    for_each_element(a, [&](Narrow<kDType> element, int i) {
+      right.halves[half][i] = sycl::bit_cast<std::uint16_t>(element);
+    });
+  }
+  return right;
+}
+
+template <DType kDType, int kColumns>
+XPUFUSE_DEVICE RightTile<kDType> load_right_transposed(const WorkGroup& group,
+                                                       LocalMatrix<kColumns> matrix, int row,
+                                                       int column) {
+  const std::uint16_t* own = matrix.data + matrix.offset(row + kDepthOfItem * group.lane(), column);
+  RightTile<kDType> right;
+#pragma unroll
+  for (int k = 0; k < kDepthOfItem; ++k) {
+#pragma unroll
+    for (int j = 0; j < kTileSide; ++j) {
+      const std::uint32_t pair = chunk_at(own + k * kTileSide + j / 8 * 8)[j % 8 / 2];
+      right.halves[j / 8][j % 8 * kDepthOfItem + k] = pair >> j % 2 * 16;
+    }
+  }
+  return right;
+}
+
+template <DType kDType>
+XPUFUSE_DEVICE void multiply_add(SumTile& sums, const LeftTile& left,
+                                 const RightTile<kDType>& right) {
+  XmxB<kDType> b;
+  fill<Narrow<kDType>>(b, 0, __builtin_bit_cast(std::array<std::uint16_t, kTileSide>, left));
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    XmxA<kDType> a;
+    fill<Narrow<kDType>>(a, 0, right.halves[half]);
+    XmxC c;
+    fill<float>(c, 8 * half, sums[0]);
+    xmx::joint_matrix_mad(own_sub_group(), c, a, b, c);
+    for_each_element(c, [&](float sum, int i) { sums[0][8 * half + i] = sum; });
+  }
+}
+
+}  // namespace xpufuse::gpu::XPUFUSE_TILES
