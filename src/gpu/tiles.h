@@ -17,6 +17,7 @@
 //   load_right<kDType>(group, matrix, row, column) right[k][j] is at (row + j, column + k)
 //   load_right_transposed<kDType>(...)             right[k][j] is at (row + k, column + j)
 //   multiply_add(sums, left, right)   sums[i][j] += left[i][k] · right[k][j]
+//   in_any_lane(group, holds)         asks the whole sub-group
 //   pack_pair<kDType>(first, second)  rounds two floats into a word
 //   copy_chunk(local, global, is_present)   starts to copy 16 aligned bytes, or else zeros
 //   commit_copies(), await_copies<kPending>()   end a batch of those, and wait for all but the last

@@ -33,6 +33,10 @@ XPUFUSE_DEVICE int tile_column(const WorkGroup& group, int c) {
   return group.lane() % 4 * 2 + c % 2 + c / 2 * 8;
 }
 
+XPUFUSE_DEVICE bool in_any_lane(const WorkGroup& /*group*/, bool holds) {
+  return __any_sync(~0U, holds) != 0;
+}
+
 template <int kColumns>
 struct LocalMatrix {
   // The padding puts eight rows into different banks.

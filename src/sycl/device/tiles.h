@@ -28,6 +28,10 @@ using LeftTile = std::array<std::array<std::uint32_t, kColumnsOfItem / 2>, kRows
 XPUFUSE_DEVICE int tile_row(const WorkGroup& group, int /*r*/) { return group.lane(); }
 XPUFUSE_DEVICE int tile_column(const WorkGroup& /*group*/, int c) { return c; }
 
+XPUFUSE_DEVICE bool in_any_lane(const WorkGroup& group, bool holds) {
+  return group.sub_group_max(holds ? 1 : 0) > 0;
+}
+
 // In blocks of 8 × 16, each of which XMX takes in one read.
 template <int kColumns>
 struct LocalMatrix {

@@ -9,13 +9,19 @@
 
 #include "sycl/device/tiles.h"
 
+// The GPUs' compiler crashes on the elements of a matrix of sycl::half, so ours hold _Float16. The
+// runtime compares this name with what the device supports.
+template <>
+constexpr const char* sycl::detail::convertTypeToMatrixTypeString<_Float16>() {
+  return convertTypeToMatrixTypeString<sycl::half>();
+}
+
 namespace xpufuse::gpu::XPUFUSE_TILES {
 
 namespace xmx = sycl::ext::oneapi::experimental::matrix;
 
 template <DType kDType>
-using Narrow =
-    std::conditional_t<kDType == DType::float16, sycl::half, sycl::ext::oneapi::bfloat16>;
+using Narrow = std::conditional_t<kDType == DType::float16, _Float16, sycl::ext::oneapi::bfloat16>;
 
 template <DType kDType>
 using XmxA = xmx::joint_matrix<sycl::sub_group, Narrow<kDType>, xmx::use::a, 8, kTileSide,
