@@ -44,20 +44,11 @@ XPUFUSE_DEVICE sycl::sub_group own_sub_group() {
   return sycl::ext::oneapi::this_work_item::get_sub_group();
 }
 
-// Calls visit(element, 0), visit(element, 1) and so on, for the work-item's own.
-template <class Matrix, class Visit>
-XPUFUSE_DEVICE void for_each_element(Matrix& matrix, const Visit& visit) {
-  int index = 0;
-  xmx::joint_matrix_apply(own_sub_group(), matrix, [&](auto& element) { visit(element, index++); });
-}
-
-template <class Element, class Matrix, class Values>
-XPUFUSE_DEVICE void fill(Matrix& matrix, int first, const Values& values) {
-  // Visiting an element reads it, so it must have a value.
-  xmx::joint_matrix_fill(own_sub_group(), matrix, Element{});
-  for_each_element(matrix, [&](Element& element, int i) {
-    element = sycl::bit_cast<Element>(values[first + i]);
-  });
+// The work-item's own, by number. joint_matrix_apply() would visit them in a loop that the GPUs'
+// compiler does not always unroll, and then the tiles leave their registers.
+template <class Matrix>
+XPUFUSE_DEVICE auto elements_of(Matrix& matrix) {
+  return sycl::ext::oneapi::detail::get_wi_data(own_sub_group(), matrix);
 }
 
 template <DType kDType, int kColumns>
@@ -73,9 +64,11 @@ XPUFUSE_DEVICE RightTile<kDType> load_right(const WorkGroup& /*group*/,
                            sycl::address_space_cast<sycl::access::address_space::local_space,
                                                     sycl::access::decorated::no>(block),
                            kTileSide);
-    for_each_element(a, [&](Narrow<kDType> element, int i) {
+#pragma unroll
+    for (int i = 0; i < 8 * kDepthOfItem; ++i) {
+      const Narrow<kDType> element = elements_of(a)[i];
       right.halves[half][i] = sycl::bit_cast<std::uint16_t>(element);
-    });
+    }
   }
   return right;
 }
@@ -100,16 +93,21 @@ XPUFUSE_DEVICE RightTile<kDType> load_right_transposed(const WorkGroup& group,
 template <DType kDType>
 XPUFUSE_DEVICE void multiply_add(SumTile& sums, const LeftTile& left,
                                  const RightTile<kDType>& right) {
+  const auto element = [](std::uint16_t bits) { return sycl::bit_cast<Narrow<kDType>>(bits); };
   XmxB<kDType> b;
-  fill<Narrow<kDType>>(b, 0, __builtin_bit_cast(std::array<std::uint16_t, kTileSide>, left));
+#pragma unroll
+  for (int i = 0; i < kTileSide; ++i) elements_of(b)[i] = element(left[0][i / 2] >> i % 2 * 16);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     XmxA<kDType> a;
-    fill<Narrow<kDType>>(a, 0, right.halves[half]);
+#pragma unroll
+    for (int i = 0; i < 8 * kDepthOfItem; ++i) elements_of(a)[i] = element(right.halves[half][i]);
     XmxC c;
-    fill<float>(c, 8 * half, sums[0]);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) elements_of(c)[i] = sums[0][8 * half + i];
     xmx::joint_matrix_mad(own_sub_group(), c, a, b, c);
-    for_each_element(c, [&](float sum, int i) { sums[0][8 * half + i] = sum; });
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[0][8 * half + i] = elements_of(c)[i];
   }
 }
 
