@@ -56,6 +56,7 @@ NB_MODULE(_cuda, module) {
   namespace nb = nanobind;
   using xpufuse::bindings::CudaAllocator;
   xpufuse::bindings::bind_operators(module);
+  module.def("check_device", &xpufuse::cuda::check_device);
   nb::class_<CudaAllocator>(module, "Allocator")
       .def(nb::init<nb::object, int, nb::int_>())
       .def("make_stream", &CudaAllocator::make_stream, nb::keep_alive<0, 1>());

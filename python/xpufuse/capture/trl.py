@@ -24,7 +24,7 @@ from xpufuse.capture.forward import detach, region_of
 from xpufuse.errors import FallbackWarning
 from xpufuse.ops.quantized.linear import Quantized
 from xpufuse.runtime.autocast import autocast_dtype
-from xpufuse.runtime.backends import backend_info
+from xpufuse.runtime.backends import loaded
 from xpufuse.runtime.eligibility import why_not_plain
 
 _MODULE, _FUNCTION = "trl.trainer.utils", "_ChunkedLogProbFunction"
@@ -127,7 +127,8 @@ def _suits_us(args: tuple[Any, ...]) -> bool:
         and (len(dtypes) == 1 or autocast_dtype(x) is not None)
         # Our operator's reference would store all the logits.
         and not why_not_plain((x, weight, bias))
-        and backend_info(x.device.type).available
+        and not isinstance(backend := loaded[x.device.type], str)
+        and not backend.why_not(x)
     )
 
 

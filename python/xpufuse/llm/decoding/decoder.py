@@ -73,6 +73,8 @@ class Decoder:
         """A recording and its inputs. Failures in one family say nothing about another."""
         if isinstance(backend := backend_for(x.device.type), str):
             raise Unrecognised(backend)
+        if refusal := backend.why_not(x):
+            raise Unrecognised(refusal)
         if has_foreign_mode():
             raise Unrecognised("a function mode is active")
         module, (args, kwargs) = target.module, call

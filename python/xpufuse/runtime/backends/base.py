@@ -53,7 +53,10 @@ class Backend(ABC):
         return _OnStream(self.kernels, self.stream(tensor))
 
     def why_not(self, tensor: Tensor, *kernels: str) -> str | None:
-        """For kernels that have no plan of their own, which a back end may lack too."""
+        """Whether it declines the tensor's device, or lacks these kernels, which have no plan.
+
+        Ask this before anything that needs the tensor's stream.
+        """
         for name in kernels:
             if name not in self._found and not self.kernels.has_kernel(self.stream(tensor), name):
                 return f"the back end has no {name} kernel"

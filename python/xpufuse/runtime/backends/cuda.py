@@ -1,14 +1,18 @@
 """The NVIDIA back end, on PyTorch's current stream."""
 
 import importlib
+import threading
+import warnings
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
+from xpufuse.errors import FallbackWarning
 from xpufuse.runtime import torch_internals
 from xpufuse.runtime.backends.base import Plan
 from xpufuse.runtime.backends.gpu import GpuBackend
-from xpufuse.runtime.recorder import setting
+from xpufuse.runtime.recorder import setting, unrecorded
 from xpufuse.switches import switches
 
 SPLIT_OFF = "split_fp32 is off"
@@ -22,12 +26,42 @@ class CudaBackend(GpuBackend):
         if torch.version.cuda is None or not torch.cuda.is_available():
             raise ImportError("this PyTorch sees no NVIDIA GPU")
         super().__init__(importlib.import_module("xpufuse._cuda"))
-        for index in range(torch.cuda.device_count()):
+        # By index, for each card that has had a tensor: why the kernels cannot run there, or None.
+        self._refusals: dict[int, str | None] = {}
+        self._asking = threading.Lock()
+        self.detail = torch.cuda.get_device_name(self._find_card())
+
+    def _find_card(self) -> int:
+        """One that is new enough, the current one if it is. This makes no context."""
+        errors = []
+        for index in (torch.cuda.current_device(), *range(torch.cuda.device_count())):
+            try:
+                self.kernels.check_device(index)
+            except RuntimeError as error:  # Such as a driver that is older than the toolkit.
+                errors.append(error)
+            else:
+                return index
+        raise ImportError(str(errors[0])) from errors[0]
+
+    def why_not(self, tensor: Tensor, *kernels: str) -> str | None:
+        index = tensor.get_device()
+        if index not in self._refusals:
+            self._ask_card(index)
+        return self._refusals[index] or super().why_not(tensor, *kernels)
+
+    def _ask_card(self, index: int) -> None:
+        with self._asking, unrecorded():
+            if index in self._refusals:
+                return
             try:
                 self.make_stream(index, 0, bytearray)
-            except RuntimeError as error:  # Such as a driver that is older than the toolkit.
-                raise ImportError(str(error)) from error
-        self.detail = torch.cuda.get_device_name()
+            except RuntimeError as error:
+                self._refusals[index] = str(error)
+            else:
+                self._refusals[index] = None
+        if reason := self._refusals[index]:
+            message = f"xpufuse: {reason}; falling back to PyTorch on that device"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
 
     def make_stream(self, device_index: int, queue: int, allocate: object) -> object:
         return self.kernels.Allocator(allocate, device_index, queue).make_stream(
