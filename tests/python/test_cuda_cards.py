@@ -83,9 +83,9 @@ def test_everything_on_a_refused_card_is_pytorchs_after_one_warning(load, monkey
     with warnings.catch_warnings(record=True) as caught, xpufuse.force_kernels():
         warnings.simplefilter("always")
         for problem in OPERATORS.values():
-            tensors = problem.sample("cpu")
-            ours, stock = evaluate(problem.fused, tensors), evaluate(problem.stock, tensors)
-            torch.testing.assert_close(ours, stock, rtol=0, atol=0)
+            with xpufuse.record() as calls:
+                evaluate(problem.fused, problem.sample("cpu"))
+            assert {call.backend for call in calls} == {"torch"}
         for recipe in RECIPES.values():
             runs = [Run(each, recipe, "cpu", torch.float32, exact=False) for each in OPTIMIZERS]
             ours, stock = (run.outcome(run.train(run.optimizer())) for run in runs)

@@ -1,13 +1,14 @@
 """The interface of Intel Extension for PyTorch 2.8, for `from xpufuse import ipex`.
 
-Like the original, it adds a few names to PyTorch when it is imported: see `torch_names`.
+Like the original, it adds a few names to PyTorch when it is imported, and sets one variable:
+see `torch_names` and `allocations`.
 """
 
 from torch import xpu
 from torch.backends.mkldnn import VERBOSE_OFF, VERBOSE_ON, VERBOSE_ON_CREATION, verbose
 
 import xpufuse
-from xpufuse.ipex import llm, successors, torch_names
+from xpufuse.ipex import allocations, llm, successors, torch_names
 from xpufuse.ipex.frontend import optimize
 from xpufuse.ipex.settings import (
     FP32MathMode,
@@ -41,6 +42,7 @@ __all__ = [
     "xpu",
 ]
 
+allocations.lift_limit()
 torch_names.install()
 
 has_xpu = xpu.is_available

@@ -40,16 +40,31 @@ def optimize(
             stacklevel=2,
         )
         return model, optimizer
-    if not (hasattr(model, "generate") or quantization_config or low_precision_checkpoint):
-        return frontend.optimize(model, dtype, inplace=inplace)
+    for_xpu = str(device).startswith("xpu")
+    if for_xpu and not torch.xpu.is_available():
+        raise ArgumentError(f"ipex.llm.optimize: device is {device!r}, but torch sees no Intel GPU")
 
-    model = model if inplace else copy.deepcopy(model)
-    if low_precision_checkpoint is not None:
-        from xpufuse.llm.checkpoints.reading import load_into
+    quantizes = bool(quantization_config or low_precision_checkpoint)
+    if hasattr(model, "generate") or quantizes:
+        model = model if inplace else copy.deepcopy(model)
+        if low_precision_checkpoint is not None:
+            from xpufuse.llm.checkpoints.reading import load_into
 
-        load_into(model, *_with_settings(low_precision_checkpoint))
-    # As in IPEX, the default does not widen a model that was loaded in half precision.
-    return llm.optimize(model, None if dtype == torch.float else dtype, quantization_config)
+            load_into(model, *_with_settings(low_precision_checkpoint))
+        llm.optimize(model, _converted_to(dtype, for_xpu, quantizes), quantization_config)
+    else:
+        model = frontend.optimize(model, dtype, inplace=inplace)
+    # Last, since the model may fit there only once it is quantized.
+    return model.to(device) if for_xpu else model
+
+
+def _converted_to(dtype: torch.dtype, for_xpu: bool, quantizes: bool) -> torch.dtype | None:
+    """IPEX's two builds differ in what the default means."""
+    if dtype != torch.float:
+        return dtype
+    if not for_xpu:
+        return None
+    return torch.float16 if quantizes else torch.float
 
 
 def _check(optimizer: object, device: object, quantization: object, summary: object) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor
 from xpufuse import functional
 from xpufuse.errors import ArgumentError
 from xpufuse.ipex import successors
+from xpufuse.ipex.llm import xpu_build
 from xpufuse.ipex.llm.paged_attention import softcap_or_none
 from xpufuse.ops.attention.varlen import varlen_attention as _varlen_attention
 
@@ -27,7 +28,8 @@ def fast_layer_norm(
 ) -> Tensor:
     shape = (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape
     x = hidden_states
-    out: Tensor = functional.layer_norm(x, shape, weight, bias, eps, dtype=x.dtype)
+    dtype = xpu_build.layer_norm_dtype(x, weight, bias) if xpu_build.serves(x) else x.dtype
+    out: Tensor = functional.layer_norm(x, shape, weight, bias, eps, dtype=dtype)
     return out
 
 
@@ -80,7 +82,9 @@ def gelu_mul(x: Tensor, y: Tensor, out: Tensor | None = None, approximate: str =
 
 def _gated(activation: str, x: Tensor, y: Tensor, out: Tensor | None) -> Tensor:
     result = functional.pointwise(x, ((activation,), ("mul", y)))
-    return result if out is None else out.copy_(result)
+    if out is not None:
+        return out.copy_(result)
+    return result.to(x.dtype) if xpu_build.serves(x) else result
 
 
 def rotary_embedding(
@@ -94,8 +98,12 @@ def rotary_embedding(
 ) -> tuple[Tensor, Tensor]:
     """Overwrites query and key, which are [batch, tokens, heads, features] or have no batch.
 
-    sin and cos have a row for each position. A single position id is the first token's.
+    sin and cos have a row for each position. A single position id is the first token's. On an
+    Intel GPU they broadcast against query and key instead, and position_ids is not read.
     """
+    if xpu_build.serves(query):
+        xpu_build.rotate(query, key, sin, cos, rotary_dim, rotary_half)
+        return query, key
     if query.dim() not in (3, 4) or key.dim() != query.dim():
         raise ArgumentError(
             f"rotary_embedding: query is {list(query.shape)} and key {list(key.shape)}, but both "
@@ -144,6 +152,8 @@ def varlen_attention(
     """seqlen_q and seqlen_k are where each sequence starts, and then the number of tokens."""
     if return_softmax or gen_ is not None:
         raise ArgumentError("varlen_attention: return_softmax must be False, and gen_ None")
+    if xpu_build.serves(query):
+        xpu_build.warn_of_slopes("varlen_attention", alibi_slopes, is_causal, window_size_right)
     result = _varlen_attention(
         query,
         key,

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from xpufuse.ipex import successors
+from xpufuse.ipex.llm import xpu_build
 from xpufuse.ipex.llm.functional import fast_layer_norm, rms_norm
 from xpufuse.ipex.llm.paged_attention import PagedAttention as PagedAttention
 from xpufuse.ops.elementwise.pointwise import pointwise
@@ -45,7 +46,7 @@ class LinearRelu(_LinearFusion):
 
 class LinearGelu(_LinearFusion):
     def forward(self, x: Tensor) -> Tensor:
-        return _run(self.linear, x, "gelu")
+        return _run(self.linear, x, "gelu_tanh" if xpu_build.serves(x) else "gelu")
 
 
 class LinearNewGelu(_LinearFusion):

@@ -1,15 +1,23 @@
 """`ipex.llm.modules.PagedAttention`"""
 
+import warnings
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from xpufuse.errors import ArgumentError
+from xpufuse.ipex.llm import xpu_build
 from xpufuse.ops.attention.paged_cache import write_paged_cache
 from xpufuse.ops.attention.varlen import paged_attention
 
 
 class PagedAttention:
-    """The caches are [blocks, heads, block_size, features]."""
+    """The caches are [blocks, heads, block_size, features], except on an Intel GPU.
+
+    There those of the flash methods are [blocks, block_size, heads, features], the others are
+    [blocks, heads, features, block_size], and each method returns what it wrote to.
+    """
 
     @classmethod
     def reshape_and_cache(
@@ -22,11 +30,28 @@ class PagedAttention:
         kv_cache_dtype: str = "auto",
         k_scale: float = 1.0,
         v_scale: float = 1.0,
-    ) -> None:
+    ) -> tuple[Tensor, Tensor] | None:
         _check_unscaled(kv_cache_dtype, k_scale, v_scale)
-        write_paged_cache(key, value, key_cache, value_cache, slot_mapping)
+        on_xpu, tensors = xpu_build.serves(key), (key, value, key_cache, value_cache)
+        write_paged_cache(*(xpu_build.plain_write(*tensors) if on_xpu else tensors), slot_mapping)
+        return (key_cache, value_cache) if on_xpu else None
 
-    reshape_and_cache_flash = reshape_and_cache
+    @classmethod
+    def reshape_and_cache_flash(
+        cls,
+        key: Tensor,
+        value: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        slot_mapping: Tensor,
+        kv_cache_dtype: str = "auto",
+        k_scale: float = 1.0,
+        v_scale: float = 1.0,
+    ) -> tuple[Tensor, Tensor] | None:
+        _check_unscaled(kv_cache_dtype, k_scale, v_scale)
+        on_xpu, tensors = xpu_build.serves(key), (key, value, key_cache, value_cache)
+        write_paged_cache(*(xpu_build.flash_write(*tensors) if on_xpu else tensors), slot_mapping)
+        return (key_cache, value_cache) if on_xpu else None
 
     @classmethod
     def single_query_cached_kv_attention(
@@ -42,17 +67,21 @@ class PagedAttention:
         block_size: int,
         max_context_len: int,
         alibi_slopes: Tensor | None,
-        window_size: int = -1,
-        k_scale: float = 1.0,
-        v_scale: float = 1.0,
-        softcap: float = -1.0,
-    ) -> None:
-        """window_size counts the query's own token."""
-        _check_unscaled("auto", k_scale, v_scale)
+        *options: Any,
+        **named: Any,
+    ) -> Tensor | None:
+        """The options are window_size, k_scale, v_scale and softcap.
+
+        On an Intel GPU kv_cache_dtype comes first. window_size counts the query's own token.
+        """
+        on_xpu, shape = xpu_build.serves(output), list(key_cache.shape)
+        window, softcap = (_xpu_options if on_xpu else _cpu_options)(*options, **named)
+        if on_xpu:
+            key_cache, value_cache = xpu_build.plain_caches(query.shape[-1], key_cache, value_cache)
         if key_cache.dim() != 4 or key_cache.shape[2] != block_size:
+            form = f"features, {block_size}" if on_xpu else f"{block_size}, features"
             raise ArgumentError(
-                f"PagedAttention: key_cache is {list(key_cache.shape)}, but must be "
-                f"[blocks, heads, {block_size}, features]"
+                f"PagedAttention: key_cache is {shape}, but must be [blocks, heads, {form}]"
             )
         result = paged_attention(
             query,
@@ -61,11 +90,12 @@ class PagedAttention:
             block_tables,
             context_lens,
             scale=scale,
-            window=window_size if window_size > 0 else None,
+            window=window,
             alibi_slopes=alibi_slopes,
-            softcap=softcap_or_none(softcap),
+            softcap=softcap,
         )
         output.copy_(result)
+        return output if on_xpu else None
 
     @classmethod
     def flash_attn_varlen_func(
@@ -88,8 +118,11 @@ class PagedAttention:
         k_scale: float = 1.0,
         v_scale: float = 1.0,
         softcap: float = -1.0,
-    ) -> None:
+    ) -> Tensor | None:
         _check_unscaled(kv_cache_dtype, k_scale, v_scale)
+        if on_xpu := xpu_build.serves(output):
+            key_cache, value_cache = xpu_build.flash_caches(key_cache, value_cache)
+            xpu_build.warn_of_slopes("PagedAttention", alibi_slopes, is_cusal, window_size_right)
         result = paged_attention(
             query,
             key_cache,
@@ -104,6 +137,31 @@ class PagedAttention:
             softcap=softcap_or_none(softcap),
         )
         output.copy_(result)
+        return output if on_xpu else None
+
+
+def _cpu_options(
+    window_size: int = -1, k_scale: float = 1.0, v_scale: float = 1.0, softcap: float = -1.0
+) -> tuple[int | None, float | None]:
+    _check_unscaled("auto", k_scale, v_scale)
+    return window_size if window_size > 0 else None, softcap_or_none(softcap)
+
+
+def _xpu_options(
+    kv_cache_dtype: str = "auto",
+    window_size: int = -1,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+    softcap: float = -1.0,
+) -> tuple[None, float | None]:
+    _check_unscaled(kv_cache_dtype, k_scale, v_scale)
+    if window_size > 0:
+        warnings.warn(
+            "PagedAttention: as in IPEX, single_query_cached_kv_attention ignores window_size on "
+            "an Intel GPU; flash_attn_varlen_func has a window",
+            stacklevel=3,
+        )
+    return None, softcap_or_none(softcap)
 
 
 def softcap_or_none(softcap: float) -> float | None:
