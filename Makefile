@@ -148,7 +148,8 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) scripts/make_venv.py $(VENV)
 
 # Programs must be in .venv/bin, even when the Python that lends its torch has them too.
-$(VENV)/build.installed $(VENV)/lint.installed $(VENV)/uv.installed: PIP_FLAGS := --force-reinstall
+$(VENV)/build.installed $(VENV)/lint.installed $(VENV)/uv.installed $(VENV)/auditwheel.installed: \
+	PIP_FLAGS := --force-reinstall
 
 # Each of these files lists the requirements that were last installed for its group.
 $(VENV)/%.installed: pyproject.toml $(VENV)/pyvenv.cfg

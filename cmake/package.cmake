@@ -57,6 +57,9 @@ if(TARGET xpufuse_sycl)
   target_compile_options(xpufuse_sycl_kernels INTERFACE -fsycl -fp-model=precise)
   target_link_options(xpufuse_sycl_kernels INTERFACE -fsycl)
   xpufuse_export(sycl sycl_kernels)
+  if(TARGET xpufuse_onednn)
+    install(TARGETS xpufuse_onednn LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} ${component})
+  endif()
 endif()
 
 # Before 1.0, a minor release may change the interface.

@@ -13,7 +13,8 @@ SYCL_GPUS ?=
 SYCL_PROGRAMS ?= sycl sycl_sanitized
 SYCL_EVERY_NTH_CHECK ?= 1
 
-.PHONY: sycl-toolchain sycl-build test-sycl test-sycl-cpp test-sycl-python test-sycl-example lint-sycl
+.PHONY: sycl-toolchain sycl-build test-sycl test-sycl-cpp test-sycl-python test-sycl-example \
+	test-wheel-xpu lint-sycl
 
 test-sycl: test-sycl-cpp test-sycl-python test-sycl-example ## Test the Intel GPU back end on SYCL's CPU device
 
@@ -22,14 +23,21 @@ sycl-toolchain: tools test-deps
 
 sycl-build: sycl-toolchain $(SYCL)/installed
 
+SYCL_PIP = TORCH_XPU_ARCH_LIST=$(SYCL_GPUS) $(PIP) --python $(SYCL_PY)
+IN_SYCL_BUILD = --no-build-isolation --no-deps $(SETTING)build-dir=$(SYCL_BUILD) \
+	$(DEFINE)XPUFUSE_SYCL=ON $(DEFINE)XPUFUSE_CPU=OFF $(DEFINE)XPUFUSE_CUDA=OFF \
+	$(DEFINE)XPUFUSE_ICPX=$(SYCL)/compiler/bin/icpx $(DEFINE)XPUFUSE_OCLOC=$(SYCL)/ocloc/bin/ocloc
+
 $(SYCL)/installed: $(NATIVE_SOURCES) make/sycl.mk | sycl-toolchain
-	TORCH_XPU_ARCH_LIST=$(SYCL_GPUS) \
-		$(PIP) --python $(SYCL_PY) install --no-build-isolation --no-deps --ignore-installed -e . \
-		$(SETTING)build-dir=$(SYCL_BUILD) $(DEFINE)XPUFUSE_SYCL=ON $(DEFINE)XPUFUSE_TESTS=ON \
-		$(DEFINE)XPUFUSE_CPU=OFF $(DEFINE)XPUFUSE_CUDA=OFF \
-		$(DEFINE)XPUFUSE_ICPX=$(SYCL)/compiler/bin/icpx \
-		$(DEFINE)XPUFUSE_OCLOC=$(SYCL)/ocloc/bin/ocloc
+	$(SYCL_PIP) install --ignore-installed -e . $(IN_SYCL_BUILD) \
+		$(DEFINE)XPUFUSE_TESTS=ON $(DEFINE)XPUFUSE_RELOCATABLE=OFF
 	@touch $@
+
+# CI has no time for it.
+test-wheel-xpu: sycl-toolchain $(VENV)/auditwheel.installed ## Train from a wheel with the Intel back end, without a compiler
+	rm -rf $(SYCL)/wheel
+	$(SYCL_PIP) wheel --wheel-dir $(SYCL)/wheel . $(IN_SYCL_BUILD) $(DEFINE)XPUFUSE_RELOCATABLE=ON
+	$(PY) scripts/try_xpu_wheel.py $(SYCL)/wheel/*.whl
 
 test-sycl-cpp: sycl-build
 	$(CMAKE) --build $(SYCL_BUILD) --target $(SYCL_PROGRAMS:=_tests)

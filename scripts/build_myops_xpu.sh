@@ -22,9 +22,13 @@ toolchain=$(run_from_source "$root" xpu_bench.doctor.toolchain)
 echo "$icpx matches torch's SYCL runtime, $release"
 [[ ${1:-} != --check ]] || exit 0
 
-# Without --no-deps, pip could replace the SYCL runtime that torch needs.
-[[ -n ${DNNLROOT:-} ]] ||
-  "$python" -m pip install --no-deps "onednn==$release.*" "onednn-devel==$release.*"
+# oneDNN's versions do not follow the runtime's, so pip finds the newest that takes torch's runtime.
+if [[ -z ${DNNLROOT:-} ]]; then
+  present='import importlib.metadata as m; print(m.version("intel-sycl-rt"))'
+  pinned=$("$python" -c "$present" 2> /dev/null || echo "$release.*")
+  range=">=${release%.*},<${release%.*}.$((${release#*.} + 1))"
+  "$python" -m pip install "intel-sycl-rt==$pinned" "onednn$range" "onednn-devel$range"
+fi
 
 prefix=$("$python" -c 'import sys; print(sys.prefix)')
 settings=(XPUFUSE_SYCL=ON "XPUFUSE_ICPX=$icpx" "XPUFUSE_RUNTIME_DIR=$runtime"

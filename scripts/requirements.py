@@ -13,6 +13,7 @@ GROUPS = {
     # pip adds CMake and Ninja by itself only to an isolated build.
     "build": [*SETTINGS["build-system"]["requires"], "cmake>=3.24", "ninja"],
     "uv": ["uv"],
+    "auditwheel": ["auditwheel>=6.3", "patchelf"],
     "run": SETTINGS["project"]["dependencies"],
     **SETTINGS["project"]["optional-dependencies"],
 }

@@ -29,11 +29,14 @@ xpufuse_add_module(plans)
 target_link_libraries(_plans PRIVATE ${CMAKE_DL_LIBS})
 target_include_directories(_plans PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 
-# The module xpufuse._<backend> is installed beside the back end's library.
 foreach(backend cpu sycl cuda)
   if(TARGET xpufuse_${backend})
     xpufuse_add_module(${backend} operators.cpp)
     target_link_libraries(_${backend} PRIVATE xpufuse_${backend})
-    install(TARGETS xpufuse_${backend} LIBRARY DESTINATION xpufuse)
+    # A module finds its library beside it. Intel's has one for each runtime, and Python loads the
+    # right one first.
+    if(NOT backend STREQUAL "sycl")
+      install(TARGETS xpufuse_${backend} LIBRARY DESTINATION xpufuse)
+    endif()
   endif()
 endforeach()

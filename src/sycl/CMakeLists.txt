@@ -7,17 +7,33 @@ endif()
 include(gpus.cmake)
 
 add_library(xpufuse_sycl_runtime INTERFACE)
-target_include_directories(xpufuse_sycl_runtime SYSTEM INTERFACE
-  ${sycl_include} ${onednn_prefix}/include)
+target_include_directories(xpufuse_sycl_runtime SYSTEM INTERFACE ${sycl_include})
 target_compile_definitions(xpufuse_sycl_runtime INTERFACE SYCL_DISABLE_FSYCL_SYCLHPP_WARNING)
-target_link_libraries(xpufuse_sycl_runtime INTERFACE ${sycl_library} ${onednn_prefix}/lib/libdnnl.so)
-# Unlike a RUNPATH, an RPATH also serves libdnnl's search for the libraries that it needs.
+target_link_libraries(xpufuse_sycl_runtime INTERFACE ${sycl_library})
+# Unlike a RUNPATH, an RPATH comes before LD_LIBRARY_PATH, which may hold another release.
 target_link_options(xpufuse_sycl_runtime INTERFACE LINKER:--disable-new-dtags)
+
+cmake_path(GET sycl_library PARENT_PATH runtime_folders)
+set(libraries xpufuse_sycl)
+if(onednn_prefix)
+  list(PREPEND runtime_folders ${onednn_prefix}/lib)
+  list(APPEND libraries xpufuse_onednn)
+  # The back end loads this from its own folder, and works without it.
+  file(GLOB onednn_sources CONFIGURE_DEPENDS onednn/*.cpp)
+  add_library(xpufuse_onednn MODULE ${onednn_sources})
+  set_target_properties(xpufuse_onednn PROPERTIES
+    CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  target_include_directories(xpufuse_onednn SYSTEM PRIVATE ${onednn_prefix}/include)
+  target_link_options(xpufuse_onednn PRIVATE LINKER:--no-undefined,--exclude-libs=ALL)
+  target_link_libraries(xpufuse_onednn PRIVATE
+    xpufuse_options xpufuse_runtime ${onednn_prefix}/lib/libdnnl.so xpufuse_sycl_runtime)
+endif()
 
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/gpu/*.cpp)
 list(APPEND kernel_sources ${CMAKE_CURRENT_SOURCE_DIR}/gemm/gather.cpp)
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM host_sources ${kernel_sources})
+list(FILTER host_sources EXCLUDE REGEX "/sycl/onednn/[^/]+$")
 set(tile_sources ${kernel_sources})
 list(FILTER kernel_sources EXCLUDE REGEX "_on_tiles.cpp$")
 list(FILTER tile_sources INCLUDE REGEX "_on_tiles.cpp$")
@@ -41,18 +57,31 @@ execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-libgcc-file-name OUTPUT_VAR
 cmake_path(GET libgcc PARENT_PATH gcc_folder)
 set(icpx ${XPUFUSE_ICPX} --no-default-config --gcc-install-dir=${gcc_folder} -no-intel-lib
   -fsycl -fPIC -fp-model=precise)
+# As in PyTorch's build. Otherwise a GPU approximates quotients and roots whatever the -fp-model,
+# and may reach a buffer by 32-bit offsets.
+set(precise -cl-fp32-correctly-rounded-divide-sqrt)
+set(large_buffers -cl-intel-greater-than-4GB-buffer-required)
 cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
 
 # Appends to `objects` the SOURCES as icpx compiles them with FLAGS, and their device code: SPIR-V,
 # and binaries for the GPUS.
 function(xpufuse_compile_kernels name)
   cmake_parse_arguments(PARSE_ARGV 1 "" "" SUB_GROUP_SIZE "SOURCES;FLAGS;GPUS")
+  if(NOT _SOURCES)
+    return()
+  endif()
+  # The CPU device refuses SPIR-V with `large_buffers`. It needs none while pointers reach kernels
+  # inside structs, as the tests check.
+  set(link_flags -Xsycl-target-backend=spir64 ${precise})
   if(_GPUS)
     list(JOIN _GPUS "," devices)
     list(APPEND _FLAGS -fsycl-targets=spir64_gen,spir64)
-    set(link_flags -Xsycl-target-backend=spir64_gen "-device ${devices}")
+    list(APPEND link_flags -Xsycl-target-backend=spir64_gen
+      "-device ${devices} -options '${precise} ${large_buffers}'")
     cmake_path(GET XPUFUSE_OCLOC PARENT_PATH ocloc_folder)
     set(with_ocloc ${CMAKE_COMMAND} -E env "PATH=${ocloc_folder}:/usr/bin:/bin")
+  else()
+    list(APPEND _FLAGS -fsycl-targets=spir64)
   endif()
   list(TRANSFORM platform PREPEND -D)
   foreach(source IN LISTS _SOURCES)
@@ -81,10 +110,13 @@ endfunction()
 function(xpufuse_add_sycl_library name)
   add_library(${name} SHARED ${objects} $<TARGET_OBJECTS:xpufuse_sycl_host>)
   target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-  set_target_properties(${name} PROPERTIES BUILD_RPATH ${onednn_prefix}/lib)
+  set_target_properties(${name} PROPERTIES BUILD_RPATH "${runtime_folders}")
   target_link_options(${name} PRIVATE LINKER:--no-undefined)
   target_link_libraries(${name} PRIVATE
-    xpufuse_sycl_runtime $<LINK_LIBRARY:WHOLE_ARCHIVE,xpufuse_runtime>)
+    xpufuse_sycl_runtime ${CMAKE_DL_LIBS} $<LINK_LIBRARY:WHOLE_ARCHIVE,xpufuse_runtime>)
+  if(TARGET xpufuse_onednn)
+    add_dependencies(${name} xpufuse_onednn)
+  endif()
 endfunction()
 
 # Every Intel GPU has sub-groups of 16 and of 32. At 16 a work-item has twice the registers.
@@ -111,18 +143,4 @@ xpufuse_compile_kernels(sanitized_plain SOURCES ${tile_sources}
 xpufuse_add_sycl_library(xpufuse_sycl_sanitized)
 set_target_properties(xpufuse_sycl_sanitized PROPERTIES EXCLUDE_FROM_ALL ON)
 
-# First <prefix>/lib, where torch's wheel puts the runtime, as seen from site-packages/xpufuse.
-cmake_path(GET sycl_library PARENT_PATH sycl_folder)
-set(XPUFUSE_RUNTIME_DIR "" CACHE PATH "Where that runtime is, if torch is in another environment")
-set_property(TARGET xpufuse_sycl PROPERTY
-  INSTALL_RPATH $ORIGIN/../../.. ${XPUFUSE_RUNTIME_DIR} ${onednn_prefix}/lib ${sycl_folder})
-# A user's program needs the same runtime, and its linker the libraries that libdnnl needs.
-target_link_options(xpufuse_sycl INTERFACE
-  $<INSTALL_INTERFACE:LINKER:-rpath=${onednn_prefix}/lib:${sycl_folder}>)
-
-# Python reads this without loading the library, which may be what fails.
-if(SKBUILD)
-  file(CONFIGURE OUTPUT _sycl.json
-    CONTENT "{\"compiler\": \"${compiler_version}\", \"gpus\": ${gpus_json}}\n")
-  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_sycl.json DESTINATION xpufuse)
-endif()
+include(install.cmake)

@@ -1,4 +1,4 @@
-# Finds icpx's runtime and a oneDNN for SYCL. Leaves what it could not find in `sycl_missing`.
+# Finds icpx's runtime, or says why not in `sycl_missing`. Sets `onednn_prefix` if it finds oneDNN.
 if(NOT XPUFUSE_ICPX OR NOT EXISTS ${XPUFUSE_ICPX})
   set(sycl_missing "there is no icpx; put it on PATH or set XPUFUSE_ICPX")
   return()
@@ -14,6 +14,13 @@ if(NOT sycl_include OR NOT sycl_library)
 endif()
 execute_process(COMMAND ${XPUFUSE_ICPX} --version OUTPUT_VARIABLE banner COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" compiler_version "${banner}")
+# Only torch 2.5 is that old. It runs on libsycl-preview, whose queues libsycl cannot take.
+if(compiler_version VERSION_LESS 2025)
+  set(sycl_missing "there is no icpx of 2025 or later, but ${XPUFUSE_ICPX} is ${compiler_version}")
+  return()
+endif()
+# Each year's runtime has an ABI of its own.
+string(REGEX MATCH "^[0-9]+" sycl_abi "${compiler_version}")
 
 # Intel's wheels install under Python's prefix. The oneDNN of most distributions has no SYCL.
 set(prefixes $ENV{DNNLROOT} ${CMAKE_PREFIX_PATH})
@@ -22,7 +29,12 @@ if(Python_EXECUTABLE)
     OUTPUT_VARIABLE python_prefix)
   list(APPEND prefixes ${python_prefix})
 endif()
-foreach(prefix IN LISTS prefixes CMAKE_SYSTEM_PREFIX_PATH)
+list(APPEND prefixes ${CMAKE_SYSTEM_PREFIX_PATH})
+set(XPUFUSE_ONEDNN "" CACHE PATH "The prefix of a oneDNN with SYCL, which must then be there")
+if(XPUFUSE_ONEDNN)
+  set(prefixes ${XPUFUSE_ONEDNN})
+endif()
+foreach(prefix IN LISTS prefixes)
   set(config ${prefix}/include/oneapi/dnnl/dnnl_config.h)
   if(EXISTS ${config} AND EXISTS ${prefix}/lib/libdnnl.so)
     file(STRINGS ${config} with_sycl REGEX "^#define DNNL_GPU_RUNTIME DNNL_RUNTIME_(SYCL|DPCPP)")
@@ -32,6 +44,9 @@ foreach(prefix IN LISTS prefixes CMAKE_SYSTEM_PREFIX_PATH)
     endif()
   endif()
 endforeach()
-string(REGEX MATCH "^[0-9]+\\.[0-9]+" release "${compiler_version}")
-set(sycl_missing "there is no oneDNN with SYCL; set DNNLROOT, or run pip install --no-deps \
-'onednn==${release}.*' 'onednn-devel==${release}.*'")
+if(XPUFUSE_ONEDNN)
+  set(sycl_missing "there is no oneDNN with SYCL in ${XPUFUSE_ONEDNN}")
+  return()
+endif()
+message(WARNING "Found no oneDNN with SYCL, so the Intel GPU back end will leave its products to "
+  "PyTorch. Set DNNLROOT, or build with scripts/build_myops_xpu.sh, which installs it.")

@@ -12,6 +12,8 @@ settings = {
     "precompiled": True,
     "kernel_error": None,
     "load_error": None,
+    "builds": 1,
+    "declined": {},
 } | globals().get("SETTINGS", {})
 
 
@@ -53,10 +55,13 @@ xpu = SimpleNamespace(
 sys.modules["xpufuse"] = SimpleNamespace(
     backend_info=backend_info,
     force_kernels=nullcontext,
-    record=lambda: nullcontext([SimpleNamespace(backend="native")]),
+    record=lambda: nullcontext([SimpleNamespace(backend="native", declined=settings["declined"])]),
     functional=Anything(),
 )
 sys.modules["xpufuse.runtime.backends.sycl"] = SimpleNamespace(
-    build_info=lambda: {"gpus": {"dg2": ["12.55.8"]}},
     is_precompiled=lambda architecture: settings["precompiled"],
+)
+build = SimpleNamespace(compiler="2025.3.2", gpus={"dg2": ["12.55.8"]})
+sys.modules["xpufuse.runtime.backends.sycl_library"] = SimpleNamespace(
+    installed_builds=lambda: [build] * settings["builds"], chosen_build=lambda: build
 )

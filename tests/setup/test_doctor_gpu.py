@@ -43,7 +43,7 @@ def test_limits_are_notes(machine, doctor, settings, codes):
         ({"kernel_error": "40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)"}, "ur-error", "close other"),
         ({"kernel_error": "20 (UR_RESULT_ERROR_DEVICE_LOST)"}, "ur-error", "reboot"),
         ({"load_error": "No module named 'xpufuse._sycl'"}, "no-back-end", "make xpu"),
-        ({"load_error": "libdnnl.so.3: cannot open shared object"}, "no-libdnnl", "make xpu"),
+        ({"kernel_error": "could not create an engine"}, "no-opencl-driver", "intel-opencl-icd"),
     ],
 )
 def test_faults(machine, doctor, settings, code, fix):
@@ -61,13 +61,29 @@ def test_an_xpu_torch_without_a_gpu_is_a_fault(machine, doctor, monkeypatch):
     assert {"no-device", "device-filter"} <= set(found)
 
 
-@pytest.mark.parametrize("load_error", [None, "not built"])
-def test_icpx_matters_only_until_the_back_end_is_built(machine, doctor, load_error):
-    machine.torch_with_gpu(load_error=load_error)
+@pytest.mark.parametrize(
+    ("objection", "code", "fix"),
+    [
+        ("did not load: libdnnl.so.3: cannot open shared object", "no-libdnnl", "xpufuse[xpu]"),
+        ("did not load: /a/libxpufuse_onednn.so: cannot open shared", "no-libdnnl", "make xpu"),
+        ("did not load: libtbb.so.12: cannot open shared object", "no-tbb", "pip install tbb"),
+        ("did not load: libsycl.so.9: cannot open shared object", "wrong-onednn", "uninstall"),
+        ("cannot use this device: could not create a primitive", "no-opencl-driver", "opencl-icd"),
+    ],
+)
+def test_onednn_is_optional(machine, doctor, objection, code, fix):
+    machine.torch_with_gpu(declined={"kernel": f"oneDNN {objection}"})
+    report, found = doctor("--device=xpu")
+    assert (report["backends"]["xpu"]["state"], set(found)) == ("ready", {code})
+    assert fix in found[code]["fix"]
+
+
+def test_icpx_matters_only_until_the_back_end_is_built(machine, doctor):
     (machine.bin / "icpx").unlink()
-    finding = doctor("--device=xpu")[1]["no-icpx"]
-    assert finding["blocking"] == bool(load_error)
-    assert "2025.3" in finding["fix"]
+    machine.torch_with_gpu()
+    assert doctor("--device=xpu")[1] == {}
+    machine.torch_with_gpu(load_error="not built", builds=0)
+    assert "2025.3" in doctor("--device=xpu")[1]["no-icpx"]["fix"]
 
 
 def test_the_report_for_a_person(machine, command):

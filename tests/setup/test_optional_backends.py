@@ -28,12 +28,12 @@ case $* in
 esac
 """
 ICPX = f"""
-[ "$1" = --version ] && echo 2025.3.2 && exit
+[ "$1" = --version ] && echo "$RELEASE" && exit
 {READ_ARGUMENTS}
 case "$FAULT $*" in
   compiling*/quantized/gemv.cpp*) echo "a.cpp:1:2: error: no such member" >&2; exit 1;;
   precompiling*-fsycl-link*) echo "icpx: error: gen compiler command failed" >&2; exit 1;;
-  linking*-fsycl-link*) echo "void f(); void g() {{ f(); }}" | c++ -xc++ -fPIC -c - -o "$out";;
+  linking*-fsycl-link*) echo "void f(); static int g = (f(), 0);" | c++ -xc++ -fPIC -c - -o "$out";;
   *) as /dev/null -o "$out";;
 esac
 """
@@ -59,7 +59,7 @@ class Project:
         }
         self.settings = {
             "CMAKE_CXX_COMPILER_LAUNCHER": launcher,
-            "XPUFUSE_ICPX": self.write("bin/icpx", f"#!/bin/sh{ICPX}"),
+            "XPUFUSE_ICPX": self.write("bin/icpx", f"#!/bin/sh\nRELEASE=2025.3.2{ICPX}"),
         }
 
     def write(self, name, text):
@@ -80,7 +80,7 @@ class Project:
         build = self.root / "build"
         shutil.rmtree(self.prefix, ignore_errors=True)
         # So that the kernels compile again.
-        for made in build.rglob("xpufuse_sycl_*.o"):
+        for made in build.rglob("src/sycl/*.o"):
             made.unlink()
         for step in (["-G", "Unix Makefiles", "-S", ROOT, "-B", build, *flags], ["--build", build]):
             done = self.run("cmake", *step, **variables)
@@ -102,7 +102,11 @@ def project(tmp_path_factory):
 def test_a_back_end_that_builds_is_installed(project):
     done = project.install({}, XPUFUSE_SYCL="AUTO")
     assert (done.returncode, "Leaving out" in done.stderr) == (0, False), done.stderr
-    assert {"libxpufuse_sycl.so", "xpufuse-sycl.cmake"} <= project.installed()
+    assert {
+        "libxpufuse_sycl.so",
+        "libxpufuse_onednn.so",
+        "xpufuse-sycl.cmake",
+    } <= project.installed()
 
 
 @pytest.mark.parametrize(
@@ -134,15 +138,22 @@ def test_a_back_end_that_was_asked_for_fails_the_build(project):
 def test_pip_installs_the_rest_and_the_doctor_says_what_is_missing(project, machine, doctor):
     pytest.importorskip("scikit_build_core")
     site = project.root / "site"
-    defines = ";".join(f"{name}={value}" for name, value in project.settings.items())
+    second = project.write("bin/second-icpx", f"#!/bin/sh\nRELEASE=2026.0.0{ICPX}")
+    settings = project.settings | {"XPUFUSE_SECOND_ICPX": second, "XPUFUSE_RELOCATABLE": "ON"}
+    defines = ";".join(f"{name}={value}" for name, value in settings.items())
     pip = sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-deps"
     done = project.run(*pip, "--no-compile", "--target", site, ROOT, SKBUILD_CMAKE_DEFINE=defines)
     assert done.returncode == 0, done.stderr
     native = {path.name for path in site.glob("xpufuse/*") if path.suffix in (".so", ".log")}
     assert native == {
-        *("_cpu.abi3.so", "libxpufuse_cpu.so", "_sycl.abi3.so", "libxpufuse_sycl.so"),
+        *("_cpu.abi3.so", "libxpufuse_cpu.so", "_sycl.abi3.so"),
         *("_plans.abi3.so", "cuda-build.log"),
     }
+    for year in (2025, 2026):
+        files = {path.name: path.read_bytes() for path in site.glob(f"xpufuse/sycl-{year}/*")}
+        assert set(files) == {"libxpufuse_sycl.so", "libxpufuse_onednn.so", "build.json"}
+        assert f'"compiler": "{year}.'.encode() in files["build.json"]
+        assert not any(bytes(project.root) in each for each in files.values())
 
     machine.torch_with_gpu()
     with (machine.packages / "torch/__init__.py").open("a") as source:

@@ -28,7 +28,7 @@ def build(machine, monkeypatch):
         ({}, None, ["no icpx", "Compiler 2025.3"]),
         ({}, "2026.0.0", ["is release 2026.0", "Compiler 2025.3"]),
         ({}, "2025.2.1", ["is release 2025.2", "Compiler 2025.3"]),
-        ({"version": "2.5.1+xpu", "compiler": None}, "2025.3.2", ["Compiler 2024"]),
+        ({"version": "2.5.1+xpu", "compiler": None}, "2025.3.2", ["libsycl-preview", "upgrade"]),
         ({"version": "2.12.0+cpu", "compiler": None}, "2025.3.2", ["without XPU"]),
     ],
 )
@@ -48,12 +48,19 @@ def test_another_compiler_under_the_name(machine, build):
     assert "not Intel's oneAPI compiler" in build()[0].stderr
 
 
-def test_a_matching_compiler_builds_with_matching_onednn(machine, build):
-    machine.torch(compiler="20260000")
-    icpx = machine.icpx("2026.0.1")
+@pytest.mark.parametrize(("runtime", "pin"), [("2026.2.1", "2026.2.1"), (None, "2026.2.*")])
+def test_a_matching_compiler_builds_with_a_onednn_that_keeps_the_runtime(
+    machine, build, runtime, pin
+):
+    machine.torch(compiler="20260200")
+    if runtime:
+        metadata = machine.packages / f"intel_sycl_rt-{runtime}.dist-info/METADATA"
+        machine.write(metadata, f"Name: intel-sycl-rt\nVersion: {runtime}\n")
+    icpx = machine.icpx("2026.2.0")
     done, (onednn, package) = build()
     assert done.returncode == 0
-    assert "--no-deps onednn==2026.0.* onednn-devel==2026.0.*" in onednn
+    # There is no oneDNN 2026.2.
+    assert f"intel-sycl-rt=={pin} onednn>=2026,<2026.3 onednn-devel>=2026,<2026.3" in onednn
     assert f"XPUFUSE_SYCL=ON --config-settings=cmake.define.XPUFUSE_ICPX={icpx} " in package
     assert f"XPUFUSE_RUNTIME_DIR={machine.prefix_lib} " in package
 

@@ -1,17 +1,16 @@
 """The device code in the installed library."""
 
-import importlib.util
 import os
 import re
 import struct
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 
-from xpufuse.runtime.backends.sycl import build_info, is_precompiled
+from xpufuse.runtime.backends.sycl import is_precompiled
+from xpufuse.runtime.backends.sycl_library import chosen_build
 
-LIBRARY = Path(importlib.util.find_spec("xpufuse._sycl").origin).with_name("libxpufuse_sycl.so")
+LIBRARY = chosen_build().library
 SPIRV_START = re.compile(rb"\x03\x02\x23\x07\x00[\x00-\x06]\x01\x00")
 OP_CAPABILITY, KERNEL, FLOAT64 = 2 << 16 | 17, 6, 10
 
@@ -31,7 +30,7 @@ def kernels():
 
 
 def test_every_gpu_has_every_kernel(kernels):
-    gpus = build_info()["gpus"]
+    gpus = chosen_build().gpus
     wanted = os.environ.get("SYCL_GPUS") or "dg2,ats-m150,pvc,mtl,lnl-m,bmg,arl-h,ptl"
     assert set(gpus) == set(wanted.split(","))
     # The host's side of the library lists the kernels that it launches.
@@ -51,6 +50,20 @@ def test_no_kernel_spills_or_needs_private_memory(kernels):
         if (size := re.search(r"(spill|private)_size: +\d+", record))
     ]
     assert not offenders, "\n".join(offenders)
+
+
+def test_buffers_may_exceed_4_gb(kernels):
+    """The SPIR-V cannot have the flag, but only an argument that is a pointer would need it."""
+    records = [record for each in kernels.values() for record in each.values()]
+    assert records
+    assert all(re.search(r"has_4gb_buffers: +true", record) for record in records)
+    assert not any("arg_bypointer" in record for record in records)
+
+
+def test_the_portable_code_divides_precisely():
+    options = re.findall(rb"\0(-ftarget-register-alloc-mode[^\0]*)", LIBRARY.read_bytes())
+    assert options
+    assert all(b"-cl-fp32-correctly-rounded-divide-sqrt" in each for each in options)
 
 
 def test_the_portable_code_has_no_fp64():

@@ -14,6 +14,7 @@ COMPLETE = {
     "XPUFUSE_ICPX": TOOLCHAIN / "compiler/bin/icpx",
     "XPUFUSE_OCLOC": TOOLCHAIN / "ocloc/bin/ocloc",
     "CMAKE_PREFIX_PATH": sys.prefix,
+    "XPUFUSE_ONEDNN": "",
     "XPUFUSE_CPU": "OFF",
     "XPUFUSE_CUDA": "OFF",
 }
@@ -41,7 +42,7 @@ def configure(tmp_path_factory):
 
 def test_the_list_narrows_the_gpus_and_keeps_spirv(configure):
     commands = configure("bmg, lnl-m")
-    assert '"-device bmg,lnl-m"' in commands
+    assert "\"-device bmg,lnl-m -options '-cl-fp32-correctly-rounded-divide-sqrt " in commands
     assert "-fsycl-targets=spir64_gen,spir64 " in commands
 
 
@@ -51,13 +52,19 @@ def test_none_leaves_only_spirv(configure):
     assert "spir64_gen" not in commands
 
 
+def test_onednn_is_optional(configure):
+    commands = configure("none", CMAKE_PREFIX_PATH="")
+    assert "libxpufuse_sycl.so" in commands
+    assert "libdnnl" not in commands
+
+
 def test_an_unknown_gpu_is_named(configure):
     assert "TORCH_XPU_ARCH_LIST names b580, which" in configure("dg2,b580")
 
 
 @pytest.mark.parametrize(
     ("fault", "cause"),
-    [({"XPUFUSE_ICPX": "/missing/icpx"}, "no icpx"), ({"CMAKE_PREFIX_PATH": ""}, "no oneDNN")],
+    [({"XPUFUSE_ICPX": "/missing/icpx"}, "no icpx"), ({"XPUFUSE_ONEDNN": "/"}, "no oneDNN")],
 )
 def test_a_missing_part_is_named(configure, fault, cause):
     assert f"Cannot build the Intel GPU back end: there is {cause}" in configure(**fault)

@@ -1,6 +1,5 @@
 """Loading the back end, and what a user sees when that or a kernel fails."""
 
-import importlib.util
 import multiprocessing
 import os
 import re
@@ -18,6 +17,7 @@ import xpufuse
 from xpufuse.functional import linear
 from xpufuse.runtime import backends, torch_internals
 from xpufuse.runtime.backends.sycl import SyclBackend, SyclOnCpuBackend
+from xpufuse.runtime.backends.sycl_library import chosen_build
 
 RUNTIME = re.compile(r"/lib(sycl|dnnl|ur_|tbb|svml|imf|intlc|OpenCL)[^/]*$")
 ONE_CALL = """
@@ -44,7 +44,7 @@ def test_runs_on_the_runtime_of_the_wheels():
 
 def test_prefers_the_runtime_of_its_own_environment(tmp_path):
     """Even to the folders that it was built with, which still exist."""
-    module = Path(importlib.util.find_spec("xpufuse._sycl").origin)
+    module = chosen_build().folder / "libxpufuse_onednn.so"
     moved = tmp_path / module.relative_to(sys.prefix)
     shutil.copytree(module.parent, moved.parent)
     for library in Path(sys.prefix, "lib").glob("lib*.so*"):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import xpufuse
+from xpufuse.runtime.backends.sycl_library import chosen_build
 from xpufuse.testing.conformance.accuracy import VENDOR_IMAGES
 from xpufuse.testing.conformance.cases import ACTIVATIONS, DTYPES, OPERATORS, PRODUCTS
 from xpufuse.testing.conformance.harness import FORWARD, evaluate, verify
@@ -25,7 +26,7 @@ def each(name, axis):
 def primitives(capfd):
     """Collects the log line of each matmul and convolution that runs in a block."""
     assert xpufuse.backend_info().name == "sycl"
-    onednn = ctypes.CDLL("libdnnl.so.3")
+    onednn = ctypes.CDLL(str(chosen_build().folder / "libxpufuse_onednn.so"))
 
     @contextmanager
     def collect():

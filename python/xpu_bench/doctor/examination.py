@@ -14,7 +14,7 @@ from xpu_bench.doctor.toolchain import torch_without_xpu
 
 BUILD_FIXES = {
     "cpu": "reinstall with `make build` or `pip install .`",
-    "xpu": "run `make xpu` or scripts/build_myops_xpu.sh",
+    "xpu": "install the x86-64 wheel, or run `make xpu` or scripts/build_myops_xpu.sh",
     "cuda": "put nvcc on PATH, then run `make clean build` or `pip install .`",
 }
 NO_DEVICE_FIXES = {
@@ -79,8 +79,7 @@ def _judge(device: str, probed: Probed, torch_version: str, seconds: float) -> S
         findings.append(Finding("no-device", cause, NO_DEVICE_FIXES[device]))
     if left_out := facts.get("left_out"):
         findings.append(Finding("left-out", left_out, f"mend that and {BUILD_FIXES[device]}"))
-    # Without a GPU the NVIDIA back end declines to load, which says nothing about its build.
-    elif facts.get("loaded") is False and (device != "cuda" or facts.get("devices")):
+    elif facts.get("loaded") is False and _should_load(device, facts):
         detail = facts["detail"]
         findings.append(
             explain_message(detail) or Finding("no-back-end", detail, BUILD_FIXES[device])
@@ -94,6 +93,11 @@ def _judge(device: str, probed: Probed, torch_version: str, seconds: float) -> S
     expected = device == "cpu" or names or (device == "xpu" and facts.get("built"))
     broken = expected or probed.failure
     return Section("broken" if broken else "unavailable", ", ".join(names), findings, facts)
+
+
+def _should_load(device: str, facts: dict[str, Any]) -> bool:
+    """NVIDIA's back end declines without a GPU, and Intel's needs the runtime that torch brings."""
+    return device == "cpu" or bool(facts.get("devices" if device == "cuda" else "built"))
 
 
 def _wrong_torch(device: str, version: str) -> Finding:

@@ -10,9 +10,28 @@ from xpu_bench.doctor.toolchain import INSTALL_XPU_TORCH
 USE_TORCHS_RUNTIME = (
     "start a shell without oneAPI's setvars.sh, or run `source scripts/setup_runtime_env.sh`"
 )
+INSTALL_EXTRA = "run `pip install 'xpufuse[xpu]'`"
 
 # The first that matches: a pattern, the code, the cause and the fix. {0} is the text matched.
 KNOWN_MESSAGES = [
+    (
+        r"libsycl-preview(?=, whose)",
+        "sycl-preview",
+        "this PyTorch runs on {0}, whose queues xpufuse cannot use",
+        f"upgrade: {INSTALL_XPU_TORCH}",
+    ),
+    (
+        r"no SYCL library fits torch \S+(?=:)",
+        "no-sycl-library",
+        "in this xpufuse, {0}",
+        "install a torch of a oneAPI release that is named, or build with `make xpu`",
+    ),
+    (
+        r"could not create (an engine|a primitive$)",
+        "no-opencl-driver",
+        "oneDNN {0}; it needs the GPU's OpenCL driver, even on Level Zero",
+        "install intel-opencl-icd, and check that `clinfo -l` lists the GPU",
+    ),
     (
         r"LIBUR_LOADER[\w.]*",
         "mixed-ur-loader",
@@ -35,7 +54,13 @@ KNOWN_MESSAGES = [
         r"libdnnl\.so[.\d]*(?=: cannot open)",
         "no-libdnnl",
         "oneDNN's {0} cannot be found",
-        "run `make xpu` again; for a system oneAPI, `source scripts/setup_runtime_env.sh`",
+        f"{INSTALL_EXTRA}; for a system oneAPI, `source scripts/setup_runtime_env.sh`",
+    ),
+    (
+        r"libtbb\.so[.\d]*(?=: cannot open)",
+        "no-tbb",
+        "TBB's {0}, which oneDNN needs, cannot be found",
+        "run `pip install tbb`; torch brings it only from 2.8 on",
     ),
     (
         r"libccl\.so[.\d]*(?=: cannot open)",
@@ -45,7 +70,7 @@ KNOWN_MESSAGES = [
         "for a system oneAPI, `source scripts/setup_runtime_env.sh`",
     ),
     (
-        r"lib(sycl|ur_loader|tbb|svml|imf|intlc|OpenCL)[-\w]*\.so[.\d]*(?=: cannot open)",
+        r"lib(sycl|ur_loader|svml|imf|intlc|OpenCL)[-\w]*\.so[.\d]*(?=: cannot open)",
         "no-sycl-runtime",
         "{0}, a part of the oneAPI runtime, cannot be found",
         "after changing torch, run `make xpu` again; otherwise reinstall torch without --no-deps",

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from xpu_bench.doctor.architectures import target_names
-from xpu_bench.doctor.failures import explain_failure
+from xpu_bench.doctor.failures import INSTALL_EXTRA, explain_failure, explain_message
 from xpu_bench.doctor.findings import Finding
 from xpu_bench.doctor.host import check_host
 from xpu_bench.doctor.probing import probe
@@ -22,9 +22,25 @@ def check_intel(facts: dict[str, Any], seconds: float) -> list[Finding]:
         findings += check_host() + check_level_zero(seconds) + _check_filters()
     for device in facts.get("devices", []):
         findings += _check_device(device, facts)
-    if compiler := check_compiler(installed_torch()):
-        findings.append(replace(compiler, blocking=not facts.get("loaded")))
+    if objection := facts.get("onednn_objection"):
+        findings.append(_explain_onednn(objection))
+    # A wheel's user needs no compiler.
+    if facts.get("builds") == 0 and (compiler := check_compiler(installed_torch())):
+        findings.append(compiler)
     return findings
+
+
+def _explain_onednn(objection: str) -> Finding:
+    finding = explain_message(objection)
+    if "libxpufuse_onednn.so: cannot open" in objection:
+        finding = Finding("no-libdnnl", "xpufuse was built without oneDNN", "run `make xpu`")
+    # torch has loaded its own runtime, so any other that is asked for is oneDNN's mistake.
+    elif finding is None or finding.code in ("mixed-sycl", "no-sycl-runtime"):
+        cause = "this oneDNN does not suit torch's SYCL runtime"
+        fix = f"uninstall onednn, and {INSTALL_EXTRA}; for a build from source, run `make xpu`"
+        finding = Finding("wrong-onednn", cause, fix)
+    cause = f"{finding.cause}, so PyTorch runs the products that oneDNN would"
+    return replace(finding, cause=cause, blocking=False, evidence=objection)
 
 
 def check_level_zero(seconds: float) -> list[Finding]:

@@ -67,13 +67,16 @@ def load_backend(device: str) -> Facts:
     facts: Facts = {"loaded": backend.available, "detail": backend.detail}
     if device in OPTIONAL_MODULES and not backend.available:
         facts["left_out"] = why_left_out(OPTIONAL_MODULES[device])
-    if device == "xpu" and backend.available:
-        from xpufuse.runtime.backends.sycl import build_info, is_precompiled
+    if device == "xpu":
+        from xpufuse.runtime.backends.sycl import is_precompiled
+        from xpufuse.runtime.backends.sycl_library import chosen_build, installed_builds
 
-        gpus = list_devices(device)["devices"]
-        architectures = filter(None, (gpu["architecture"] for gpu in gpus))
-        facts["build"] = build_info()
-        facts["not_precompiled"] = [each for each in architectures if not is_precompiled(each)]
+        facts["builds"] = len(installed_builds())
+        if backend.available:
+            gpus, build = list_devices(device)["devices"], chosen_build()
+            architectures = filter(None, (gpu["architecture"] for gpu in gpus))
+            facts["build"] = {"compiler": build.compiler, "gpus": build.gpus}
+            facts["not_precompiled"] = [each for each in architectures if not is_precompiled(each)]
     return facts
 
 
@@ -112,6 +115,18 @@ def run_kernel(device: str) -> Facts:
     return {}
 
 
+def ask_for_onednn(device: str) -> Facts:
+    import torch
+
+    import xpufuse
+
+    image = torch.ones(1, 1, 1, 1, device=device)
+    with xpufuse.force_kernels(), xpufuse.record() as calls:
+        xpufuse.functional.conv2d(image, image)
+    objections = (each for each in calls[0].declined.values() if each.startswith("oneDNN"))
+    return {"onednn_objection": next(objections, None)}
+
+
 Stage = tuple[str, Callable[[str], Facts], tuple[str, ...]]  # The last: facts that it needs true.
 
 DEVICE_STAGES: list[Stage] = [
@@ -128,7 +143,7 @@ STAGES: dict[str, list[Stage]] = {
         ("loading the back end", load_backend, ()),
         ("running xpufuse's kernels", run_kernel, ("loaded",)),
     ],
-    "xpu": DEVICE_STAGES,
+    "xpu": [*DEVICE_STAGES, ("running oneDNN", ask_for_onednn, ("devices", "loaded"))],
     "cuda": DEVICE_STAGES,
 }
 

@@ -55,12 +55,19 @@ def torch_without_xpu(version: str) -> Finding:
     )
 
 
+def torch_on_preview_runtime(version: str) -> Finding:
+    cause = f"PyTorch {version} runs on libsycl-preview, whose queues xpufuse cannot use"
+    return Finding("sycl-preview", cause, f"upgrade: {INSTALL_XPU_TORCH}")
+
+
 def find_compiler() -> str | None:
     return shutil.which(os.environ.get("ICPX") or "icpx")
 
 
 def check_compiler(torch: TorchBuild | None) -> Finding | None:
     needed = torch.oneapi if torch else None
+    if torch and needed and needed < "2025":
+        return torch_on_preview_runtime(torch.version)
     fix = (
         f"install Intel's oneAPI DPC++/C++ Compiler {needed or 'of the release that torch uses'}, "
         "and put its icpx on PATH or name it in ICPX"
@@ -72,11 +79,11 @@ def check_compiler(torch: TorchBuild | None) -> Finding | None:
         status, output = run_limited([compiler, "--version"], COMPILER_SECONDS)
     except OSError as error:
         status, output = None, str(error)
-    release = re.search(r"oneAPI DPC\+\+/C\+\+ Compiler ((\d+)\.\d+)", output)
+    release = re.search(r"oneAPI DPC\+\+/C\+\+ Compiler (\d+\.\d+)", output)
     if status != 0 or release is None:
         cause = f"{compiler} does not run, or is not Intel's oneAPI compiler"
         return Finding("no-icpx", cause, fix, evidence=output.strip())
-    if torch and needed and needed not in release.groups():
+    if torch and needed and needed != release[1]:
         cause = (
             f"{compiler} is release {release[1]}, "
             f"but PyTorch {torch.version} uses the SYCL runtime of {needed}"

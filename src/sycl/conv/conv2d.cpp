@@ -15,9 +15,9 @@ std::int64_t elements_of(const Conv2dProblem::Shape& shape) {
   return shape[0] * shape[1] * shape[2] * shape[3];
 }
 
-Plan plan_conv2d(const Stream& /*stream*/, const Conv2dProblem& problem) {
+Plan plan_conv2d(const Stream& stream, const Conv2dProblem& problem) {
   return xpu::plan_product(
-      {elements_of(problem.x), elements_of(problem.weight), elements_of(problem.out())});
+      stream, {elements_of(problem.x), elements_of(problem.weight), elements_of(problem.out())});
 }
 XPUFUSE_REGISTER(plan_conv2d);
 

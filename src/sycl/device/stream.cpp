@@ -1,6 +1,5 @@
 // Makes a stream from a SYCL queue.
 #include <algorithm>
-#include <oneapi/dnnl/dnnl_sycl.hpp>
 #include <stdexcept>
 #include <sycl/sycl.hpp>
 
@@ -22,8 +21,6 @@ auto naming_errors(const char* name, const Work& work) {
     return work();
   } catch (const sycl::exception& error) {
     throw std::runtime_error(std::string(name) + ": SYCL failed: " + error.what());
-  } catch (const dnnl::error& error) {
-    throw std::runtime_error(std::string(name) + ": oneDNN failed: " + error.what());
   } catch (const std::runtime_error& error) {
     throw std::runtime_error(std::string(name) + ": " + error.what());
   }
@@ -100,11 +97,6 @@ Context context_for(const sycl::device& device, const Options& options, OneDnn* 
           onednn};
 }
 
-OneDnn onednn_on(sycl::queue& queue, const Options& options) {
-  const auto engine = dnnl::sycl_interop::make_engine(queue.get_device(), queue.get_context());
-  return {engine, dnnl::sycl_interop::make_stream(engine, queue), options};
-}
-
 struct OwnedStream {
   OneDnn onednn;
   WaitingAllocator waiting;
@@ -112,7 +104,7 @@ struct OwnedStream {
   Stream stream;
 
   OwnedStream(sycl::queue& queue, Allocator& workspace, const Options& options)
-      : onednn(onednn_on(queue, options)),
+      : onednn(&queue, options),
         waiting(queue, workspace),
         context(context_for(queue.get_device(), options, &onednn)),
         stream{&context, options.blocking ? &waiting : &workspace, &queue} {}

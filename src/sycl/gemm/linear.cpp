@@ -14,9 +14,9 @@ using xpu::Pass;
 
 namespace {
 
-Plan plan_linear(const Stream& /*stream*/, const LinearProblem& problem) {
+Plan plan_linear(const Stream& stream, const LinearProblem& problem) {
   const auto& [dtype, rows, in, out] = problem;
-  return xpu::plan_product({rows * in, in * out, rows * out});
+  return xpu::plan_product(stream, {rows * in, in * out, rows * out});
 }
 XPUFUSE_REGISTER(plan_linear);
 

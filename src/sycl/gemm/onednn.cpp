@@ -1,93 +1,58 @@
 #include "sycl/gemm/onednn.h"
 
-#include <oneapi/dnnl/dnnl_sycl.h>
+#include <dlfcn.h>
 
+#include <filesystem>
 #include <stdexcept>
-
-#include "common/workspace.h"
 
 namespace xpufuse::xpu {
 namespace {
 
-// A layer takes three in training, and equal layers share theirs.
-constexpr std::size_t kMostRecipes = 512;
+struct Library {
+  decltype(&xpufuse_make_primitives) make_primitives = nullptr;
+  std::string error{};
+};
 
-// All of a product but its addresses.
-std::vector<std::int64_t> key_of(const Product& product) {
-  const auto& [stride, padding, dilation, groups] = product.geometry;
-  std::vector<std::int64_t> key{static_cast<std::int64_t>(product.pass),
-                                static_cast<std::int64_t>(product.activation),
-                                static_cast<std::int64_t>(product.adds_to_y), groups};
-  for (const auto& pair : {stride, padding, dilation}) key.insert(key.end(), {pair[0], pair[1]});
-  for (const Tensor& tensor : product.tensors) {
-    key.insert(key.end(), {tensor.rank, static_cast<std::int64_t>(tensor.dtype)});
-    for (int dim = 0; dim < tensor.rank; ++dim) {
-      key.insert(key.end(), {tensor.shape[dim], tensor.strides[dim]});
-    }
-  }
-  return key;
-}
+// Tells one SYCL runtime from another, by a function that every release has.
+void* sycl_runtime_of(void* library) { return dlsym(library, "__sycl_register_lib"); }
 
-Workspace<std::byte> workspace_for(const Stream& stream, const dnnl::memory::desc& descriptor) {
-  const auto bytes = static_cast<std::int64_t>(descriptor.get_size());
-  if (bytes > kMostScratchBytes) {
-    throw std::runtime_error("oneDNN needs a buffer of " + std::to_string(bytes) +
-                             " bytes, which is over 4 GB");
+// Nothing is ever unloaded, since oneDNN's caches last until the process ends.
+Library load_library() {
+  Dl_info own{};
+  dladdr(reinterpret_cast<void*>(&load_library), &own);
+  const auto path = std::filesystem::path(own.dli_fname).replace_filename("libxpufuse_onednn.so");
+  // libdnnl would look for TBB only in its own folder, and we also look in torch's.
+  dlopen("libtbb.so.12", RTLD_NOW);
+  void* library = dlopen(path.c_str(), RTLD_NOW);
+  if (library == nullptr) return {.error = dlerror()};
+  // Its name is the same for every runtime, and another one must not get our queue.
+  void* onednn = dlopen("libdnnl.so.3", RTLD_NOW | RTLD_NOLOAD);
+  if (onednn != nullptr && sycl_runtime_of(onednn) != sycl_runtime_of(library)) {
+    return {.error = "libdnnl.so.3 was built for another SYCL runtime"};
   }
-  return {stream, bytes};
+  return {reinterpret_cast<decltype(Library::make_primitives)>(
+      dlsym(library, "xpufuse_make_primitives"))};
 }
 
 }  // namespace
 
-OneDnn::OneDnn(dnnl::engine engine, dnnl::stream queue, const Options& options)
-    : engine_(std::move(engine)),
-      queue_(std::move(queue)),
-      options_(options),
-      recipes_(kMostRecipes) {}
-
-bool OneDnn::run(const Stream& stream, const Product& product) {
-  const auto recipe =
-      recipes_.get(key_of(product), [&] { return choose_recipe(engine_, options_, product); });
-
-  std::array<Workspace<std::byte>, Product::kRoles> copies;
-  Memories memories;
-  for (const auto& [role, id, actual, wanted, before, after] : recipe->arguments) {
-    void* data = product.tensors[role].data;
-    const bool copied = before || after;
-    if (copied) copies[role] = workspace_for(stream, wanted);
-    memories[id] = wrap(wanted, copied ? copies[role].data() : data);
-    if (before) {
-      execute(stream, *before, {{DNNL_ARG_FROM, wrap(actual, data)}, {DNNL_ARG_TO, memories[id]}});
-    }
+OneDnn::OneDnn(void* queue, const Options& options) {
+  static const Library library = load_library();
+  if (library.make_primitives == nullptr) {
+    objection_ = "oneDNN, which the xpu extra brings, did not load: " + library.error;
+    return;
   }
-
-  execute(stream, recipe->step, memories);
-
-  for (const auto& [role, id, actual, wanted, before, after] : recipe->arguments) {
-    if (after) {
-      const dnnl::memory result = wrap(actual, product.tensors[role].data);
-      execute(stream, *after, {{DNNL_ARG_FROM, memories[id]}, {DNNL_ARG_TO, result}});
-    }
+  try {
+    library.make_primitives(queue, options, primitives_);
+  } catch (const std::runtime_error& error) {
+    objection_ = std::string("oneDNN cannot use this device, perhaps for lack of its OpenCL ") +
+                 "driver: " + error.what();
   }
-  return recipe->finishes;
 }
 
-// Through the C API, since the C++ one would bring in all of SYCL's headers.
-dnnl::memory OneDnn::wrap(const dnnl::memory::desc& descriptor, void* data) const {
-  dnnl_memory_t memory = nullptr;
-  dnnl::error::wrap_c_api(dnnl_sycl_interop_memory_create(&memory, descriptor.get(), engine_.get(),
-                                                          dnnl_sycl_interop_usm, data),
-                          "a tensor is not in the memory of the queue's context");
-  return dnnl::memory{memory};
-}
-
-void OneDnn::execute(const Stream& stream, const Step& step, Memories memories) const {
-  Workspace<std::byte> scratchpad;
-  if (step.scratchpad.get_size() > 0) {
-    scratchpad = workspace_for(stream, step.scratchpad);
-    memories[DNNL_ARG_SCRATCHPAD] = wrap(step.scratchpad, scratchpad.data());
-  }
-  step.primitive.execute(queue_, memories);
+Primitives& OneDnn::primitives() const {
+  if (!primitives_) throw std::runtime_error(objection_);
+  return *primitives_;
 }
 
 }  // namespace xpufuse::xpu

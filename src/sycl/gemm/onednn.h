@@ -1,28 +1,26 @@
-// oneDNN on one queue, with the recipes that it used last.
+// oneDNN on one queue. It is optional, so this loads it if it can, and otherwise knows why not.
 #pragma once
 
-#include "sycl/device/lru_cache.h"
-#include "sycl/gemm/recipe.h"
+#include <memory>
+#include <string>
+
+#include "sycl/onednn/primitives.h"
 
 namespace xpufuse::xpu {
 
 class OneDnn {
  public:
-  OneDnn(dnnl::engine engine, dnnl::stream queue, const Options& options);
+  OneDnn(void* queue, const Options& options);
 
-  // Queues a product of aligned tensors. Returns whether it applied the activation and residual.
-  bool run(const Stream& stream, const Product& product);
+  // Null if oneDNN works on this queue.
+  [[nodiscard]] const char* objection() const { return primitives_ ? nullptr : objection_.c_str(); }
+
+  // Throws std::runtime_error with the objection, if there is one.
+  [[nodiscard]] Primitives& primitives() const;
 
  private:
-  using Memories = std::unordered_map<int, dnnl::memory>;
-
-  dnnl::memory wrap(const dnnl::memory::desc& descriptor, void* data) const;
-  void execute(const Stream& stream, const Step& step, Memories memories) const;
-
-  dnnl::engine engine_;
-  dnnl::stream queue_;
-  Options options_;
-  LruCache<std::vector<std::int64_t>, Recipe> recipes_;
+  std::unique_ptr<Primitives> primitives_;
+  std::string objection_;
 };
 
 }  // namespace xpufuse::xpu

@@ -1,5 +1,6 @@
 #include "sycl/gemm/product.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "common/backend.h"
@@ -61,13 +62,22 @@ bool run_primitive(const Stream& stream, Product product) {
     operands[role] = addressable(stream, product.tensors[role], is_read);
     product.tensors[role] = operands[role].view;
   }
-  const bool finished = Context::of(stream).onednn->run(stream, product);
+  const bool finished = Context::of(stream).onednn->primitives().run(stream, product);
   const Tensor& written = product.tensors[product.result()];
   if (written.data != result.data) gather(stream, as_one_row(written), result.data);
   return finished;
 }
 
 }  // namespace
+
+Plan plan_product(const Stream& stream, std::initializer_list<std::int64_t> elements) {
+  if (const char* objection = Context::of(stream).onednn->objection()) return {nullptr, objection};
+  // Any operand may have to be copied, and perhaps widened to fp32.
+  if (std::max(elements) > kMostScratchBytes / size_of(DType::float32)) {
+    return {nullptr, "a copy of an operand could need over 4 GB"};
+  }
+  return {"onednn", nullptr};
+}
 
 void multiply(const Stream& stream, Product product, const Epilogue& epilogue) {
   const Tensor out = product.tensors[product.result()];

@@ -1,9 +1,9 @@
 // One pass of a matmul or a convolution, which oneDNN computes.
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <initializer_list>
 
 #include "xpufuse/conv2d.h"
 
@@ -35,12 +35,8 @@ struct Product {
 // Queues a product of x, weight and y alone, and then the epilogue on y.
 void multiply(const Stream& stream, Product product, const Epilogue& epilogue = {});
 
-// Any operand may have to be copied, and perhaps widened to fp32.
-inline Plan plan_product(std::initializer_list<std::int64_t> elements) {
-  if (std::max(elements) > kMostScratchBytes / size_of(DType::float32)) {
-    return {nullptr, "a copy of an operand could need over 4 GB"};
-  }
-  return {"onednn", nullptr};
-}
+// For operands of these sizes. It has no kernel where oneDNN is missing, and multiply() then
+// throws.
+Plan plan_product(const Stream& stream, std::initializer_list<std::int64_t> elements);
 
 }  // namespace xpufuse::xpu

@@ -11,7 +11,7 @@ function(xpufuse_add_sycl_tests name sub_group_size sanitized)
   add_executable(${name}_tests EXCLUDE_FROM_ALL)
   target_link_libraries(${name}_tests PRIVATE sycl_test_objects xpufuse_${name})
   get_target_property(runtime xpufuse_${name} BUILD_RPATH)
-  set_target_properties(${name}_tests PROPERTIES BUILD_RPATH ${runtime})
+  set_target_properties(${name}_tests PROPERTIES BUILD_RPATH "${runtime}")
   add_test(NAME ${name} COMMAND ${name}_tests --gtest_brief=1)
   # No sanitizer watches the host code here, so glibc spoils what is freed.
   set_tests_properties(${name} PROPERTIES

@@ -1,15 +1,12 @@
 """The Intel GPU back end: SYCL kernels and oneDNN, on PyTorch's own queues."""
 
-import importlib
-import importlib.util
-import json
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from xpufuse.runtime.backends import sycl_library
 from xpufuse.runtime.backends.gpu import GpuBackend
 from xpufuse.runtime.recorder import setting
 
@@ -22,21 +19,12 @@ _ALSO_RUN_ON = {
 }
 
 
-def build_info() -> dict[str, Any] | None:
-    """The compiler's version and the precompiled GPUs, without loading the library."""
-    module = importlib.util.find_spec("xpufuse._sycl")
-    if module is None or module.origin is None:
-        return None
-    info: dict[str, Any] = json.loads(Path(module.origin).with_name("_sycl.json").read_text())
-    return info
-
-
 def is_precompiled(architecture: int) -> bool:
     """Whether the library has binaries for the device that SYCL gives this number."""
     # The top byte is zero for an Intel GPU, whose IP version lies above the bottom byte.
     family, major, minor = architecture >> 56, architecture >> 30 & 0x3FF, architecture >> 22 & 0xFF
     served = []
-    for versions in (build_info() or {"gpus": {}})["gpus"].values():
+    for versions in sycl_library.chosen_build().gpus.values():
         for version in versions:
             built = int(version.split(".")[0]), int(version.split(".")[1])
             served += [built, *_ALSO_RUN_ON.get(built, [])]
@@ -45,12 +33,12 @@ def is_precompiled(architecture: int) -> bool:
 
 class SyclBackend(GpuBackend):
     name = "sycl"
-    detail = "SYCL kernels and oneDNN"
+    detail = "SYCL kernels"
     uses_onednn = True
     blocking = False
 
     def __init__(self) -> None:
-        super().__init__(importlib.import_module("xpufuse._sycl"))
+        super().__init__(sycl_library.load())
         self._seen_devices: set[int] = set()
 
     def make_stream(self, device_index: int, queue: int, allocate: object) -> object:

@@ -1,4 +1,4 @@
-#include "sycl/gemm/recipe.h"
+#include "sycl/onednn/recipe.h"
 
 #include <stdexcept>
 #include <string_view>

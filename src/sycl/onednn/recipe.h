@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "sycl/gemm/descriptors.h"
+#include "sycl/onednn/descriptors.h"
 
 namespace xpufuse::xpu {
 

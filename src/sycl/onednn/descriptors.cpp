@@ -1,4 +1,4 @@
-#include "sycl/gemm/descriptors.h"
+#include "sycl/onednn/descriptors.h"
 
 #include <optional>
 #include <string_view>
