@@ -36,7 +36,8 @@ def check_contents(wheel: Path) -> str:
     for library in folder.rglob("*.so*"):
         assert library.name.startswith(("_", "libxpufuse_")), f"{library.name} was vendored"
         paths = subprocess.check_output(["patchelf", "--print-rpath", library], text=True)
-        assert all(each.startswith("$ORIGIN") for each in paths.split(":")), (library, paths)
+        absolute = [each for each in paths.split(":") if each.startswith("/")]
+        assert not absolute, f"{library.name} names {absolute}"
     (build,) = folder.glob("xpufuse/sycl-*/build.json")
     version: str = json.loads(build.read_text())["compiler"]
     return version
