@@ -9,7 +9,14 @@ from xpufuse.optimization import explain, optimize, report, restore
 from xpufuse.pickles import unpickle
 from xpufuse.recording import Call, record
 from xpufuse.runtime.backends import BackendInfo, backend_info, empty_cache, measure_fma_peak
-from xpufuse.switches import check_finite, force_kernels, portable_kernels, replay, split_fp32
+from xpufuse.switches import (
+    check_finite,
+    force_kernels,
+    measure_kernels,
+    portable_kernels,
+    replay,
+    split_fp32,
+)
 
 __version__ = "0.1.0"
 
@@ -26,6 +33,7 @@ __all__ = [
     "functional",
     "llm",
     "measure_fma_peak",
+    "measure_kernels",
     "optim",
     "optimize",
     "portable_kernels",

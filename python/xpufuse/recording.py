@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from xpufuse.runtime.verdicts import in_trial
+
 
 @dataclass(frozen=True)
 class Call:
@@ -38,7 +40,7 @@ overhearers: dict[int, list[Call]] = {}
 def announce(
     operator: str, backend: str, kernel: str, declined: Iterable[tuple[str, str]] = ()
 ) -> None:
-    for listener in list(listeners.values()):
+    for listener in () if in_trial.get() else list(listeners.values()):
         listener(Call(operator, backend, kernel, dict(declined)))
 
 

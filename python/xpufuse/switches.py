@@ -9,6 +9,8 @@ from dataclasses import dataclass
 class Switches:
     check_finite: bool = False
     force_kernels: bool = False
+    measure_all: bool = os.environ.get("XPUFUSE_MEASURE") == "1"
+    measure_none: bool = os.environ.get("XPUFUSE_MEASURE") == "0"
     split_fp32: bool = os.environ.get("XPUFUSE_SPLIT_FP32") != "0"
     portable_kernels: bool = os.environ.get("XPUFUSE_PORTABLE_KERNELS") == "1"
     replay: bool = os.environ.get("XPUFUSE_REPLAY") != "0"
@@ -28,6 +30,16 @@ def check_finite(enabled: bool = True) -> ExitStack:
 def force_kernels(enabled: bool = True) -> ExitStack:
     """Makes kernels take even the problems that they would decline as faster in PyTorch."""
     return _set("force_kernels", enabled)
+
+
+def measure_kernels(enabled: bool | None = True) -> ExitStack:
+    """Lets a kernel run only where a trial on this device finds it right and not slower.
+
+    With None, which is the default, that holds only on hardware that we have not measured.
+    """
+    undo = _set("measure_all", bool(enabled))
+    undo.enter_context(_set("measure_none", not (enabled or enabled is None)))
+    return undo
 
 
 def split_fp32(enabled: bool = True) -> ExitStack:

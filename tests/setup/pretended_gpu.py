@@ -58,6 +58,9 @@ sys.modules["xpufuse"] = SimpleNamespace(
     record=lambda: nullcontext([SimpleNamespace(backend="native", declined=settings["declined"])]),
     functional=Anything(),
 )
+sys.modules["xpufuse.runtime.verdicts.ledger"] = SimpleNamespace(
+    summarize=lambda device: {"measuring": device == "xpu", "folder": "cache", "classes": []}
+)
 sys.modules["xpufuse.runtime.backends.sycl"] = SimpleNamespace(
     is_precompiled=lambda architecture: settings["precompiled"],
 )

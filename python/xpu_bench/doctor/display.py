@@ -1,10 +1,15 @@
 """The doctor's report, for a person."""
 
 import textwrap
+from collections import Counter
+from typing import Any
 
 from xpu_bench.core.console import console
 from xpu_bench.doctor.examination import Examination
 
+# The gravest first.
+OUTCOMES = "wrong", "unmeasured", "slower", "ours"
+MOST_VERDICTS = 20
 STYLES = {"ready": "bold green", "broken": "bold red"}
 
 
@@ -18,3 +23,19 @@ def print_examination(examination: Examination) -> None:
             if finding.evidence:
                 console.print(textwrap.indent(finding.evidence, "    | "), style="dim")
             console.print(f"    fix: {finding.fix}", style="cyan")
+        if verdicts := section.facts.get("verdicts"):
+            print_verdicts(**verdicts)
+
+
+def print_verdicts(measuring: bool, folder: str | None, classes: list[dict[str, Any]]) -> None:
+    if not (measuring or classes):
+        return
+    counts = Counter(each["outcome"] for each in classes)
+    summary = ", ".join(f"{counts[each]} {each}" for each in OUTCOMES if counts[each]) or "none yet"
+    place = f"in {folder}" if folder else "with no folder to keep them in"
+    console.print(f"  verdicts: {summary}, {place}{'' if measuring else ' (not in use)'}")
+    for each in sorted(classes, key=lambda each: OUTCOMES.index(each["outcome"]))[:MOST_VERDICTS]:
+        console.print(f"    {each['outcome']}: {each['problem']}")
+        console.print(f"      {each['evidence']}", style="dim")
+    if len(classes) > MOST_VERDICTS:
+        console.print(f"    and {len(classes) - MOST_VERDICTS} more, which --json lists")

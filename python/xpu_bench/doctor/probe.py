@@ -127,6 +127,12 @@ def ask_for_onednn(device: str) -> Facts:
     return {"onednn_objection": next(objections, None)}
 
 
+def read_verdicts(device: str) -> Facts:
+    from xpufuse.runtime.verdicts.ledger import summarize
+
+    return {"verdicts": summarize(device)}
+
+
 Stage = tuple[str, Callable[[str], Facts], tuple[str, ...]]  # The last: facts that it needs true.
 
 DEVICE_STAGES: list[Stage] = [
@@ -135,6 +141,7 @@ DEVICE_STAGES: list[Stage] = [
     ("loading the back end", load_backend, ()),
     ("running PyTorch's kernels", run_torch, ("devices",)),
     ("running xpufuse's kernels", run_kernel, ("devices", "loaded")),
+    ("reading the verdicts", read_verdicts, ("devices", "loaded")),
 ]
 STAGES: dict[str, list[Stage]] = {
     "level-zero": [("starting Level Zero", start_level_zero, ())],
@@ -142,6 +149,7 @@ STAGES: dict[str, list[Stage]] = {
     "cpu": [
         ("loading the back end", load_backend, ()),
         ("running xpufuse's kernels", run_kernel, ("loaded",)),
+        ("reading the verdicts", read_verdicts, ("loaded",)),
     ],
     "xpu": [*DEVICE_STAGES, ("running oneDNN", ask_for_onednn, ("devices", "loaded"))],
     "cuda": DEVICE_STAGES,

@@ -15,7 +15,7 @@ from xpufuse import functional
 from xpufuse.ops import arguments
 from xpufuse.ops.elementwise.pointwise import followed_by
 from xpufuse.ops.elementwise.steps import Steps
-from xpufuse.ops.gemm.linear import LINEAR, Linear
+from xpufuse.ops.gemm.linear import LINEAR, Linear, LinearArgs
 from xpufuse.optim.early_steps import owner_of
 from xpufuse.optim.rule import Factors
 from xpufuse.runtime import torch_internals
@@ -73,6 +73,9 @@ class FactoredLinear(Linear):
 
     def __init__(self) -> None:
         self.apply = Derivative(self).apply
+
+    def judged_as(self, args: Any) -> tuple[Linear, LinearArgs]:
+        return LINEAR, LinearArgs(args.x, args.weight, args.bias, args.residual, args.activation)
 
     def backward(
         self, backend: Backend, args: Any, saved: Tensors, grads: Tensors, needs: Needs

@@ -10,12 +10,14 @@ from torch import Tensor
 from xpufuse import recording
 from xpufuse.optim.batch import Batch
 from xpufuse.optim.rule import Factors, Rule
+from xpufuse.optim.trial import why_not_by_trial
 from xpufuse.runtime import backends, deferred_checks
 from xpufuse.runtime.backends import Backend, backend_for
 from xpufuse.runtime.eligibility import MOST_DIMENSIONS, device_type, is_observed, why_not_plain
 from xpufuse.runtime.finite import RETIRED, checked
 from xpufuse.runtime.private_names import warn_if_unsupported
-from xpufuse.runtime.torch_internals import UNSUPPORTED
+from xpufuse.runtime.torch_internals import UNSUPPORTED, is_in_backward
+from xpufuse.runtime.verdicts.ledger import budget
 from xpufuse.switches import switches
 
 
@@ -30,6 +32,8 @@ def step_group(rule: Rule, parameters: Sequence[Tensor]) -> None:
             break
         if backend.why_not(parameters[0], f"{rule.name}_step"):
             break
+        if why_not_by_trial(rule, backend, parameters[0]):
+            break
         batches[device] = Batch(rule, backend, parameters[0])
         parameters = batches[device].add_ready(parameters)
     if parameters:
@@ -37,6 +41,8 @@ def step_group(rule: Rule, parameters: Sequence[Tensor]) -> None:
             _share_out(rule, parameters, objection, batches)
     for batch in batches.values():
         batch.launch()
+    if not objection and budget.spent and not is_in_backward():  # A training step is over.
+        budget.renew()
 
 
 def step_parameter(rule: Rule, parameter: Tensor, gradient: Tensor | Factors) -> None:
@@ -46,7 +52,8 @@ def step_parameter(rule: Rule, parameter: Tensor, gradient: Tensor | Factors) ->
         backend = _why_not_group(rule) or _backend_of(rule, parameter, parameter)
         if not (isinstance(backend, str) or switches.check_finite):
             batch = Batch(rule, backend, parameter)
-            if batch.add(parameter, gradient):
+            is_declined = why_not_by_trial(rule, backend, parameter, gradient)
+            if not is_declined and batch.add(parameter, gradient):
                 return batch.launch("from factors")
         gradient = gradient.product()
     parameter.grad = gradient
@@ -138,4 +145,5 @@ def _backend_of(rule: Rule, parameter: Tensor, grad: Tensor) -> Backend | str:
         return backend
     if backend.is_retired(rule.name, "fused"):
         return RETIRED
-    return backend.why_not(parameter, f"{rule.name}_step") or backend
+    lack = backend.why_not(parameter, f"{rule.name}_step")
+    return lack or why_not_by_trial(rule, backend, parameter) or backend

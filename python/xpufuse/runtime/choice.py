@@ -13,6 +13,8 @@ from xpufuse.runtime.finite import RETIRED, checked
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.operator import A, Implementation, Operator
 from xpufuse.runtime.recorder import deciding, each_time, each_time_if, setting
+from xpufuse.runtime.verdicts.judging import review
+from xpufuse.runtime.verdicts.ledger import is_measuring
 from xpufuse.switches import switches
 
 
@@ -33,16 +35,22 @@ class Choice(NamedTuple):
 
 
 @deciding
-def choose(operator: Operator[A], args: A) -> Choice:
-    """The first implementation without an objection."""
+def choose(operator: Operator[A], args: A, trains: bool = False, tries: bool = True) -> Choice:
+    """The first implementation without an objection from its plan, or from a trial.
+
+    `trains` is for where the tensors do not show that. Without `tries` only the plans are asked.
+    """
     backend = backend_for(args[0].device.type)
     if isinstance(backend, str):
         return decline_all(operator, backend)
     if lack := backend.why_not(args[0], *operator.unplanned_kernels):
         return decline_all(operator, lack)
     declined: tuple[tuple[str, str], ...] = ()
-    for implementation in operator.implementations:
+    tries = tries and is_measuring(backend, args[0])
+    for place, implementation in enumerate(operator.implementations):
         kernel, objection = backend.review(operator.name, implementation.plan(backend, args))
+        if kernel and tries:
+            objection = review(operator, backend, args, place, kernel, objection, trains)
         if kernel and (objection is None or switches.force_kernels):
             if not backend.is_retired(operator.name, kernel):
                 return Choice(declined, kernel, backend, implementation)
@@ -98,7 +106,7 @@ def run_backward(
     operator: Operator[A], choice: Choice, args: A, saved: Tensors, grads: Tensors, needs: Needs
 ) -> Gradients:
     if choice.backend and choice.backend.is_retired(operator.name, choice.kernel):
-        choice = choose(operator, args)
+        choice = choose(operator, args, trains=True)
     choice.announce(f"{operator.name}_backward")
     declined, kernel, backend, _ = choice
     reference = partial(operator.reference_backward, args, saved, grads, needs)

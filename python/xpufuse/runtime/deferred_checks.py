@@ -16,6 +16,7 @@ from torch import Tensor
 from xpufuse.runtime import torch_internals
 from xpufuse.runtime.backends.device_graphs import is_capturing
 from xpufuse.runtime.recorder import each_time
+from xpufuse.runtime.verdicts import in_trial
 
 # For the whole process, because autograd runs backward passes on threads of its own.
 _pending: list[tuple[Any, Tensor, Callable[[Tensor], None]]] = []
@@ -30,6 +31,8 @@ def start(values: Tensor, check: Callable[[Tensor], None]) -> None:
     Values on the CPU are checked at once. A graph that is being captured cannot wait, so it checks
     nothing.
     """
+    if in_trial.get():  # Its labels are right, and the pending checks are the caller's.
+        return
     if values.is_cpu:
         check(values)
     elif not is_capturing():
@@ -42,7 +45,7 @@ def start(values: Tensor, check: Callable[[Tensor], None]) -> None:
 @each_time
 def finish() -> None:
     """Waits for the values, and raises what their check raises."""
-    while _pending and not is_capturing():
+    while _pending and not (is_capturing() or in_trial.get()):
         try:
             arrival, values, check = _pending.pop()
         except IndexError:  # Another thread took it.
@@ -54,7 +57,7 @@ def finish() -> None:
 @each_time
 def finish_after_backward() -> None:
     """Once the running backward pass has queued all its work, which is before it returns."""
-    if _pending and not is_capturing():
+    if _pending and not (is_capturing() or in_trial.get()):
         callback = partial(finish)
         _queued.add(callback)
         torch_internals.after_backward(callback)

@@ -14,6 +14,7 @@ from xpufuse.runtime.backends import Backend
 from xpufuse.runtime.backends.base import NO_KERNEL, Plan
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors, added, filled, pull_back
 from xpufuse.runtime.layout import empty, empty_like
+from xpufuse.runtime.verdicts.samples import Sampler, tensors_in
 
 # A named tuple of tensors and then options. The operator runs on the first tensor's device.
 A = TypeVar("A", bound=tuple[Any, ...])
@@ -52,6 +53,11 @@ class Operator(ABC, Generic[A]):
     by_vendor = False
     # The kernels that it launches, though no plan asks about them.
     unplanned_kernels: tuple[str, ...] = ()
+    # For trials. The names of the float tensors that get no gradient, and of the arguments that
+    # do not bear on a call's class. Whether the reference is made of our own operators.
+    constants: tuple[str, ...] = ()
+    incidental: tuple[str, ...] = ("float32_parameter_grads",)
+    is_composite = False
 
     # From `arguments`: the number of tensors, and of those but a residual that is added last.
     tensors: int
@@ -183,6 +189,41 @@ class Operator(ABC, Generic[A]):
     def passed_on(self, needs: Needs, grads: Tensors) -> Gradients | None:
         """The gradients, if they follow from the outputs' with nothing that was saved."""
         return None
+
+    # Trials, on hardware that we have not measured. verdicts/operator_trial.py holds them.
+
+    def judged_as(self, args: A) -> "tuple[Operator[Any], Any] | None":
+        """The call whose trial speaks for this one. None if it launches no kernel of ours."""
+        return self, args
+
+    def sample(self, args: A, draw: Sampler) -> A:
+        """Made-up arguments of the same class. One with integers or tied sizes overrides this."""
+        names: Sequence[str] = args._fields  # type: ignore[attr-defined]
+        tensors = [
+            draw.weight(each) if "weight" in name else draw.like(each)
+            for name, each in zip(names, args[: self.tensors], strict=False)
+        ]
+        return self.arguments(*tensors, *args[self.tensors :])
+
+    def trainable(self, args: A) -> dict[str, Tensor | None]:
+        """By name, a tensor for each of backward's gradients, or None if it can have none."""
+        names: Sequence[str] = args._fields  # type: ignore[attr-defined]
+        return {
+            name: None if name in (*self.any_dtype, *self.constants) else each
+            for name, each in zip(names, args[: self.inputs], strict=False)
+        }
+
+    def extent(self, args: A) -> int:
+        """The elements of the largest tensor that the reference reads or makes."""
+        return max(each.numel() for each in tensors_in(args))
+
+    def steadiness(self, args: A) -> tuple[bool, bool]:
+        """Whether the outputs, and the gradients, have no jump that a rounding could cross."""
+        return True, getattr(args, "activation", None) != "relu"
+
+    def has_rival(self, args: A) -> bool:
+        """Whether the reference is fit for real use, in a device graph too."""
+        return True
 
     # The reference in an implementation's place, for where autograd is not recording.
 

@@ -50,7 +50,8 @@ def register_forward(operator: Operator[Any], derivative: Derivative) -> Any:
     @prepared
     def run(*values: Any) -> Any:
         args = operator.arguments(*values[:-1])
-        return as_results(args[0], run_forward(operator, choose(operator, args), args, values[-1]))
+        choice = choose(operator, args, trains=values[-1])
+        return as_results(args[0], run_forward(operator, choice, args, values[-1]))
 
     def real(*values: Any, revision: str = "") -> Any:
         # The arguments were cast before the call, and the fake rule promises their dtype.
@@ -91,7 +92,7 @@ def register_backward(operator: Operator[Any]) -> Any:
     def real(*values: Any, revision: str = "") -> list[Tensor]:
         args = operator.arguments(*values[first:-1])
         grads, saved = values[: operator.outputs], values[operator.outputs : first]
-        choice = choose(operator, args)
+        choice = choose(operator, args, trains=True)
         return _distinct(run_backward(operator, choice, args, saved, grads, values[-1]))
 
     def fake(*values: Any, revision: str = "") -> list[Tensor]:

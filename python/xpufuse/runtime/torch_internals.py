@@ -190,6 +190,7 @@ top_saved_tensors_hooks = optional("torch._C._autograd._top_saved_tensors_defaul
 # The saved-tensor hooks of a non-reentrant checkpoint's two passes.
 FirstPassHooks = optional("torch.utils.checkpoint._checkpoint_hook")
 RecomputationHooks = optional("torch.utils.checkpoint._recomputation_hook")
+_is_forward_grad_enabled: Flag = optional("torch._C._is_fwd_grad_enabled", lambda: True)
 _run_backward = required("torch.autograd.graph._engine_run_backward")
 _queue_callback = required("torch.autograd.Variable._execution_engine.queue_callback")
 _excluded = required("torch._C._SetExcludeDispatchKeyGuard")
@@ -221,6 +222,12 @@ def is_recomputed() -> bool:
             return False
     except RuntimeError:
         return True
+
+
+def may_be_in_checkpoint() -> bool:
+    """In either pass of either kind. A reentrant one's first is an autograd.Function's forward."""
+    in_function = not (_is_forward_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_function or is_in_backward() or is_recomputed()
 
 
 def raw_saved_tensors(node: object) -> Any:
@@ -422,6 +429,7 @@ _POOL_ENDINGS = {
     )
     for each in _IS_BUILT
 }
+has_amx: Flag = optional("torch._C._cpu._is_amx_tile_supported", lambda: False)
 # The bindings call these.
 _of_gpu("cuda", "cudaCachingAllocator_raw_alloc")
 _of_gpu("cuda", "cudaCachingAllocator_raw_delete")

@@ -1,5 +1,6 @@
 """Breaks a kernel on purpose, to exercise the non-finite fallback and the tests themselves."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,11 +10,14 @@ from torch import Tensor
 
 from xpufuse.runtime.backends import backend_for
 from xpufuse.runtime.plans import forget_plans
+from xpufuse.runtime.recorder import each_time
 from xpufuse.runtime.torch_internals import tree_leaves
+from xpufuse.switches import measure_kernels
 
 # Spoils one of a kernel's results in place.
 Fault = Callable[[Tensor], object]
 
+_sleep = each_time(time.sleep)
 _NAMED_INPUTS = "grad_out", "second_grad_out", "grad_sum", "residual"
 
 
@@ -26,6 +30,16 @@ def one_wrong_element(result: Tensor) -> None:
     if result.numel():
         last = result[(-1,) * result.dim()]
         last += last.abs() + result.float().square().mean().sqrt()
+
+
+def slowed(result: Tensor) -> None:
+    """Leaves it as it is, and keeps its device busy for many milliseconds."""
+    if result.is_cpu:
+        _sleep(0.1)
+        return
+    ballast = result.new_ones(1 << 26, dtype=torch.float32)
+    for _ in range(50):
+        ballast.neg_()
 
 
 def last_bit_lost(result: Tensor) -> None:
@@ -73,7 +87,9 @@ def inject_fault(operator: str, device_type: str = "cpu", fault: Fault = all_nan
     backend.kernels = _FaultyKernels(kernels, names[0], fault)
     forget_plans()
     try:
-        yield
+        # A trial would keep the fault from showing, and leave its verdict on disk.
+        with measure_kernels(False):
+            yield
     finally:
         backend.kernels, backend.retired = kernels, retired
         forget_plans()

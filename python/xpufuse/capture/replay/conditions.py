@@ -21,6 +21,8 @@ def settings() -> tuple[object, ...]:
     """Those that choose kernels. Dynamo's guards cover the rest, such as autocast's dtype."""
     return (
         switches.force_kernels,
+        switches.measure_all,
+        switches.measure_none,
         switches.split_fp32,
         switches.portable_kernels,
         *map(call, _READERS),

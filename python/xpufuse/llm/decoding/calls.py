@@ -9,6 +9,7 @@ from torch import Tensor
 from xpufuse.runtime.autocast import autocast_dtype
 from xpufuse.runtime.backends import Backend
 from xpufuse.runtime.torch_internals import FakeTensor
+from xpufuse.runtime.verdicts.ledger import is_measuring
 from xpufuse.switches import switches
 
 # A mask is [batch, heads, queries, keys], and there are more keys at every step.
@@ -53,6 +54,7 @@ def settings_for(x: Tensor, backend: Backend) -> tuple[object, ...]:
         autocast_dtype(x),
         torch.get_default_dtype(),
         switches.force_kernels,
+        is_measuring(backend, x),
         len(backend.retired),
         backend.review("linear", ("split", None)),  # Which shows TF32 and split_fp32.
     )

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from xpufuse.ops.attention.arguments import UNBOUNDED, AttentionArgs
 from xpufuse.ops.attention.reference import attend
+from xpufuse.ops.attention.sampling import count_scores, sample
 from xpufuse.ops.attention.tables import check_contents, is_capturing
 from xpufuse.runtime import torch_internals
 from xpufuse.runtime.backends import Backend, Fields, Plan
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors, filled
 from xpufuse.runtime.layout import empty
 from xpufuse.runtime.operator import Operator
+from xpufuse.runtime.verdicts.samples import Sampler
 
 # For each query and head: the highest score, and 1 / the sum of the weights.
 STATS = 2
@@ -26,9 +28,26 @@ class Attention(Operator[AttentionArgs]):
     arguments = AttentionArgs
     any_dtype = ("mask", "seed", "kept", *TABLES)
     saved = 2  # The output in fp32, or None to stand for the output itself, and the statistics.
+    constants = ("slopes",)
+    incidental = "trains", "unfused"
 
     def __init__(self, name: str) -> None:
         self.name = name
+
+    def sample(self, args: AttentionArgs, draw: Sampler) -> AttentionArgs:
+        return sample(args, draw)
+
+    def trainable(self, args: AttentionArgs) -> dict[str, Tensor | None]:
+        if args.block_tables is not None:
+            return {}
+        return super().trainable(args) | dict(mask=args.mask if args.learns_mask else None)
+
+    def extent(self, args: AttentionArgs) -> int:
+        return max(super().extent(args), count_scores(args))
+
+    def has_rival(self, args: AttentionArgs) -> bool:
+        """The reference reads the tables on the host, and takes a sequence at a time."""
+        return args.is_dense
 
     def reference(self, args: AttentionArgs, spelled_out: bool = False) -> Tensors:
         check_contents(self.name, args)

@@ -5,11 +5,16 @@ from torch import Tensor
 
 from xpufuse.ops.arguments import check_matches, refusal
 from xpufuse.ops.attention.tables import PADDING_SLOT, check_slots, check_table, is_own_cache
-from xpufuse.runtime.backends import backend_for
+from xpufuse.runtime.backends import Backend, backend_for
 from xpufuse.runtime.choice import Choice
 from xpufuse.runtime.eligibility import is_observed, why_not_eager, why_not_plain
+from xpufuse.runtime.gradients import Tensors
 from xpufuse.runtime.plans import prepared
 from xpufuse.runtime.recorder import each_time, setting
+from xpufuse.runtime.verdicts import ledger
+from xpufuse.runtime.verdicts.classes import describe
+from xpufuse.runtime.verdicts.samples import Sampler
+from xpufuse.runtime.verdicts.verdict import Verdict
 
 NAME = "write_paged_cache"
 
@@ -50,19 +55,52 @@ def _write(
     tensors = key, value, key_cache, value_cache
     backend = why_not_eager(tensors) or backend_for(key.device.type)
     if not isinstance(backend, str):
-        backend = backend.why_not(key, NAME) or backend
+        backend = backend.why_not(key, NAME) or _why_not_by_trial(backend, tensors) or backend
     if isinstance(backend, str):
         Choice((("fused", backend),)).announce(NAME)
-        real, block_size = slots != PADDING_SLOT, key_cache.shape[2]
-        with torch.no_grad():
-            for new, cache in ((key, key_cache), (value, value_cache)):
-                cache[slots[real] // block_size, :, slots[real] % block_size] = new[real]
+        _reference(*tensors, slots)
         return
     Choice((), "fused", backend).announce(NAME)
-    keys, values = dict(tokens=key, cache=key_cache), dict(tokens=value, cache=value_cache)
-    backend.on(key).write_paged_cache(keys, values, slots)
+    _launch(backend, *tensors, slots)
     if not is_own:
         _count_writes(key_cache, value_cache)
+
+
+def _reference(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+) -> None:
+    real, block_size = slots != PADDING_SLOT, key_cache.shape[2]
+    with torch.no_grad():
+        for new, cache in ((key, key_cache), (value, value_cache)):
+            cache[slots[real] // block_size, :, slots[real] % block_size] = new[real]
+
+
+def _launch(backend: Backend, *tensors: Tensor) -> None:
+    key, value, key_cache, value_cache, slots = tensors
+    keys, values = dict(tokens=key, cache=key_cache), dict(tokens=value, cache=value_cache)
+    backend.on(key).write_paged_cache(keys, values, slots)
+
+
+def _why_not_by_trial(backend: Backend, tensors: Tensors) -> str | None:
+    """It is only checked. The reference waits for the device, so it is no rival."""
+    key, value, key_cache, _ = tensors
+    if not (key.numel() and key_cache.numel() and ledger.is_measuring(backend, key)):
+        return None
+
+    def trial(is_timed: bool) -> Verdict:
+        draw, block_size = Sampler(key.device, 256, 0, False), min(key_cache.shape[2], 256)
+        new = [draw.like(each, (block_size + 1, *each.shape[1:])) for each in (key, value)]
+        ours = [draw.like(x, (2, x.shape[1], block_size, x.shape[3])) for x in tensors[2:]]
+        theirs = [each.clone() for each in ours]
+        slots = torch.arange(block_size + 1, device=key.device).flip(0) * 2 - 1
+        _launch(backend, *new, *ours, slots)
+        _reference(new[0], new[1], theirs[0], theirs[1], slots)
+        if all(map(torch.equal, ours, theirs)):
+            return Verdict("ours", "it stores what PyTorch does")
+        return Verdict("wrong", "it stores other values than PyTorch does")
+
+    problem = f"{NAME}: fused, {describe((key.dtype, key.shape[1:], value.shape[1:]))}"
+    return ledger.verdict_on(backend, key, problem, trial, has_rival=False).objection
 
 
 @each_time

@@ -85,7 +85,7 @@ def _why_not_kernel(
     )
     if objection := why_pytorchs(args, dropout > 0):
         return objection
-    choice = choose(DENSE, args._replace(x=_as_heads(query), key=_as_heads(key)))
+    choice = choose(DENSE, args._replace(x=_as_heads(query), key=_as_heads(key)), tries=False)
     return None if choice.implementation else choice.declined[0][1]
 
 

@@ -16,6 +16,7 @@ from xpufuse.runtime.eligibility import wants_gradient
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.layout import dense, dense_or_none, empty_like
 from xpufuse.runtime.operator import Implementation
+from xpufuse.runtime.verdicts.samples import Sampler
 
 
 class ConvolutionArgs(NamedTuple):
@@ -61,6 +62,24 @@ class Convolution(Product[ConvolutionArgs]):
 
     def out_shape(self, args: ConvolutionArgs) -> Sequence[int]:
         return out_shape(args.x.shape, args.weight.shape, args.stride, args.padding, args.dilation)
+
+    def sample_factors(self, args: ConvolutionArgs, draw: Sampler) -> ConvolutionArgs:
+        (samples, inputs, *sides), (outputs, each, *taps) = args.x.shape, args.weight.shape
+        groups = args.groups
+        if groups == 1:
+            inputs = each = draw.size(inputs)
+            outputs = draw.size(outputs)
+        else:
+            groups = draw.size(groups)
+            inputs, outputs = groups * each, groups * (outputs // args.groups)
+        spans = [size * gap for size, gap in zip(taps, args.dilation, strict=True)]
+        sides = [min(x, max(draw.size(x), span)) for x, span in zip(sides, spans, strict=True)]
+        return args._replace(
+            x=draw.like(args.x, (draw.few(samples), inputs, *sides)),
+            weight=draw.weight(args.weight, (outputs, each, *taps)),
+            bias=draw.like(args.bias, (outputs,)),
+            groups=groups,
+        )
 
     def unread(self, args: ConvolutionArgs) -> Collection[int]:
         """PyTorch keeps both factors for any of the three gradients."""

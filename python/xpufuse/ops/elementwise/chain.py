@@ -29,6 +29,12 @@ _LINEAR = {*_ADDITIVE, "mul", "div", "round", "dropout"}
 # PyTorch's derivative of these reads their output, or nothing, and so does not keep their input.
 _FORGET_INPUT = {*_LINEAR, "relu", "sigmoid", "tanh", "exp", "sqrt"}
 _WITH_NUMBER = {"max": "clamp_min", "min": "clamp_max"}
+# Those that have a pole, or no value below zero. With a number, div has neither.
+_WITH_POLE = {"sqrt", "log", "pow", "div", "rdiv"}
+# Those whose value may jump or grow without bound, and those whose derivative does not.
+_UNSTEADY = {*_WITH_POLE, *COMPARISONS, "round", "exp"}
+_SMOOTH = {*_ADDITIVE, "mul", "dropout", "square", "sigmoid", "log_sigmoid", "tanh", "mish"}
+_SMOOTH |= {"silu", "gelu", "gelu_tanh"}
 # On a GPU, autocast runs these in fp32.
 _WIDENED = {"exp", "log", "pow", "square", "rdiv"}
 
@@ -76,6 +82,28 @@ class Chain(NamedTuple):
     @property
     def saves_value(self) -> bool:
         return self.last_reader >= 0 and not self.saves_output
+
+    @property
+    def has_poles(self) -> bool:
+        return not self._names.isdisjoint(_WITH_POLE)
+
+    @property
+    def steadiness(self) -> tuple[bool, bool]:
+        """As Operator.steadiness()."""
+        return self._names.isdisjoint(_UNSTEADY), self._names <= _SMOOTH
+
+    @property
+    def _names(self) -> set[str]:
+        return {"mul" if each.name == "div" and each.numbers else each.name for each in self.links}
+
+    def with_trained_operands(self) -> "Chain":
+        """As fit() would have made it if each tensor wanted a gradient."""
+        readers = [
+            at
+            for at, link in enumerate(self.links)
+            if link.operand_shape is not None and link.name not in _ADDITIVE
+        ]
+        return self._replace(last_reader=max([self.last_reader, *readers]))
 
     def with_masks(self, operands: Operands) -> Operands:
         """Draws each dropout's mask, as PyTorch's does on the CPU."""

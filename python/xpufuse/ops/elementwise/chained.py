@@ -4,12 +4,13 @@ These run in eager calls only. A compiler is shown the steps as PyTorch's own op
 can fuse with their neighbours as well.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from xpufuse.ops.elementwise.chain import Operands
+from xpufuse.ops.elementwise.chain import Chain, Operands
 from xpufuse.ops.elementwise.steps import apply_steps
 from xpufuse.runtime.backends import Backend
 from xpufuse.runtime.choice import Choice, infer
@@ -19,6 +20,7 @@ from xpufuse.runtime.gradients import Gradients, Needs, Tensors, pull_back
 from xpufuse.runtime.layout import dense
 from xpufuse.runtime.operator import Operator
 from xpufuse.runtime.saving import with_copies, with_stand_ins
+from xpufuse.runtime.verdicts.samples import Sampler
 
 
 class ChainArgs(NamedTuple):
@@ -40,6 +42,7 @@ class Chained(Operator[ChainArgs]):
 
     # How many tensors the head starts with.
     head_tensors: int
+    incidental = "float32_parameter_grads", "last_reader", "kept"
     # The operator that makes the first value. Without one, that value is the head's only tensor.
     producer: Operator[Any] | None = None
 
@@ -71,6 +74,39 @@ class Chained(Operator[ChainArgs]):
         kept = with_copies(choice.backend, kept, borrowed)
         out: Tensor = self.apply(tensors, args._replace(x=head[0], head=head, kept=kept), choice)[0]
         return out
+
+    def sample(self, args: ChainArgs, draw: Sampler) -> ChainArgs:
+        chain, producer = args.chain, self.producer
+        draw.is_positive = chain.has_poles
+        head = producer.sample(args.head, draw) if producer else (draw.like(args.x),)
+        shape = producer.out_shape(head) if producer else head[0].shape  # type: ignore[attr-defined]
+        frame = chain.frame._replace(shape=type(chain.frame.shape)(shape))
+        operands = [
+            draw.like(frame.outline_of_booleans(), shape)
+            if link.name == "dropout"
+            else draw.broadcast(operand, shape)
+            for link, operand in zip(chain.links, args.operands, strict=True)
+        ]
+        links = [
+            link if link.operand_shape is None else link._replace(operand_shape=operand.shape)
+            for link, operand in zip(chain.links, operands, strict=True)
+        ]
+        chain = chain._replace(frame=frame, links=(*links,)).with_trained_operands()
+        return ChainArgs(head[0], head, chain, operands, chain.kept(operands, True)[0])
+
+    def trainable(self, args: ChainArgs) -> dict[str, Tensor | None]:
+        head = self.producer.trainable(args.head) if self.producer else {"x": args.x}
+        return head | {
+            f"step {at}'s operand": operand if link.operand_shape is not None else None
+            for at, (link, operand) in enumerate(zip(args.chain.links, args.operands, strict=True))
+        }
+
+    def extent(self, args: ChainArgs) -> int:
+        return max(super().extent(args), math.prod(args.chain.frame.shape))
+
+    def steadiness(self, args: ChainArgs) -> tuple[bool, bool]:
+        chain: Chain = args.chain
+        return chain.steadiness
 
     def reference(self, args: ChainArgs) -> Tensors:
         return self.reference_forward(args, False)[:1]

@@ -38,6 +38,9 @@ class Embedding(Operator[EmbeddingArgs]):
     arguments = EmbeddingArgs
     any_dtype = ("indices",)
 
+    def judged_as(self, args: EmbeddingArgs) -> None:
+        return None
+
     def unread(self, args: EmbeddingArgs) -> Collection[int]:
         return (0,)
 

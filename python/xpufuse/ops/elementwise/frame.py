@@ -29,6 +29,10 @@ class Frame(NamedTuple):
         strides = dense_strides(self.shape, self.channels_last)
         return torch.empty_strided(self.shape, strides, dtype=torch.bool, device=self.device)
 
+    def outline_of_booleans(self) -> Tensor:
+        """With the layout of empty_booleans(), and no memory."""
+        return self._replace(device=torch.device("meta")).empty_booleans()
+
     def sizes(self) -> list[int]:
         """How many samples, channels and positions there are."""
         dims = [*zip(self.shape, self.roles, strict=True)]

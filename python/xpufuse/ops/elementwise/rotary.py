@@ -18,6 +18,7 @@ from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.layout import broadcasts_to, dense_rows, empty, memory_order
 from xpufuse.runtime.operator import Operator
 from xpufuse.runtime.plans import prepared
+from xpufuse.runtime.verdicts.samples import Sampler
 
 _NAME = "rotary_embedding"
 
@@ -98,6 +99,13 @@ class RotaryArgs(NamedTuple):
 class Rotary(Operator[RotaryArgs]):
     name = _NAME
     arguments = RotaryArgs
+    constants = "cos", "sin"
+
+    def sample(self, args: RotaryArgs, draw: Sampler) -> RotaryArgs:
+        x, cos, sin = [
+            draw.like(each, (*map(draw.size, each.shape[:-1]), each.shape[-1])) for each in args[:3]
+        ]
+        return args._replace(x=x, cos=cos, sin=sin)
 
     def reference(self, args: RotaryArgs) -> Tensors:
         x, cos, sin, width = args.x, args.cos, args.sin, args.width

@@ -52,9 +52,12 @@ class EpilogueChain(Chained):
             if args.residual is not None:
                 check_addable(self.name, "residual", args.residual, args.x, shape)
             steps, head = _as_steps(plain, rest), args._replace(activation="none", residual=None)
-            choice = choose(self, ChainArgs(args.x, head))
+            choice = choose(self, ChainArgs(args.x, head), tries=False)
             chain, operands = self._fit(choice.backend, head, steps, shape)
-            if len(operands) > len(steps) - len(rest):
+            is_longer = len(operands) > len(steps) - len(rest)
+            if is_longer:  # A trial needs the chain.
+                choice = choose(self, ChainArgs(args.x, head, chain, operands))
+            if is_longer and choice.implementation is not None:
                 head = self.product.for_originals(head, originals) if originals else head
                 chained = ChainArgs(args.x, head, chain, operands)
                 (out,) = marked(self.name, head, lambda: (self.run(choice, chained, originals),))

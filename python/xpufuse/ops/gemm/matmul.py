@@ -21,6 +21,7 @@ from xpufuse.runtime.gradients import Gradients, Needs
 from xpufuse.runtime.layout import can_merge
 from xpufuse.runtime.operator import Implementation
 from xpufuse.runtime.plans import prepared
+from xpufuse.runtime.verdicts.samples import Sampler
 
 
 @prepared
@@ -76,6 +77,11 @@ class Matmul(Product[LinearArgs]):
 
     def out_shape(self, args: LinearArgs) -> Sequence[int]:
         return _out_shape(args.x.shape, args.weight.shape)
+
+    def sample_factors(self, args: LinearArgs, draw: Sampler) -> LinearArgs:
+        terms = max(draw.size(args.x.shape[-1]), 1)
+        scale = 1 / terms if draw.is_positive else terms**-0.5
+        return args._replace(x=draw.like(args.x), weight=draw.like(args.weight, scale=scale))
 
     def borrowed(self, args: LinearArgs) -> Collection[int]:
         """PyTorch keeps a copy of a factor that it cannot view as a batch of the output's size."""

@@ -15,6 +15,7 @@ from xpufuse.runtime.backends import Backend, Fields, Plan
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.layout import dense, dense_or_none, empty, empty_like, rows
 from xpufuse.runtime.operator import Implementation, Operator
+from xpufuse.runtime.verdicts.samples import Sampler
 
 # Its arguments start with x, weight and bias, and have a residual and an activation.
 P = TypeVar("P", bound=Any)
@@ -82,6 +83,18 @@ class Product(Operator[P]):
 
     def to_save(self, args: P, results: Tensors) -> Tensors:
         return *args[: self.inputs], results[0 if self.saves_output(args) else 1]
+
+    def sample(self, args: P, draw: Sampler) -> P:
+        made = self.sample_factors(args._replace(residual=None), draw)
+        whole: P = made._replace(residual=draw.like(args.residual, self.out_shape(made)))
+        return whole
+
+    def sample_factors(self, args: P, draw: Sampler) -> P:
+        """All but the residual."""
+        return super().sample(args, draw)
+
+    def extent(self, args: P) -> int:
+        return max(super().extent(args), math.prod(self.out_shape(args)))
 
     def reference(self, args: P) -> Tensors:
         return (activate(self.multiply(args, args.bias), args.activation, args.residual),)

@@ -42,6 +42,10 @@ class Projections(Operator[L]):
         """The layers share the cast of x, and autocast makes their own."""
         return self.reference(self.arguments(args.x, *map(uncast, args[1:])))
 
+    def extent(self, args: L) -> int:
+        widest = max(len(weight) for weight, _ in self.layers(args))
+        return max(super().extent(args), math.prod(args.x.shape[:-1]) * widest)
+
     def unread(self, args: L) -> Collection[int]:
         """Each factor serves the other's gradient alone, and a bias serves none."""
         weights = range(1, 2 * self.sharing, 2)

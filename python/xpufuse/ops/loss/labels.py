@@ -1,7 +1,8 @@
 """Class labels: the checks that the losses share."""
 
+import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from xpufuse.ops.arguments import refusal
 from xpufuse.runtime import deferred_checks
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.operator import A, Operator
+from xpufuse.runtime.verdicts.samples import Sampler
 
 REDUCTIONS = ("none", "mean", "sum")
 LABEL_DTYPES = (torch.int64, torch.uint8)
@@ -77,6 +79,18 @@ class Loss(Operator[A]):
 
     any_dtype = ("target",)
 
+    def sample(self, args: A, draw: Sampler) -> A:
+        made: Any = super().sample(args, draw)
+        target = draw.integers(made.target.shape, _classes(made), made.target.dtype)
+        return made._replace(target=target)  # type: ignore[no-any-return]
+
+    def extent(self, args: A) -> int:
+        return max(super().extent(args), math.prod(args[0].shape[:-1]) * _classes(args))
+
     def differentiate(self, args: A, saved: Tensors, grads: Tensors, needs: Needs) -> Gradients:
         deferred_checks.finish()  # A bad label in PyTorch's kernels would end the process.
         return super().differentiate(args, saved, grads, needs)
+
+
+def _classes(args: Any) -> int:
+    return len(args.weight) if "weight" in args._fields else int(args.x.shape[-1])

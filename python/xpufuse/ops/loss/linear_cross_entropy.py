@@ -30,6 +30,7 @@ from xpufuse.runtime.eligibility import KERNEL_DTYPES
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors, filled
 from xpufuse.runtime.layout import can_merge, dense_or_none, empty_like, rows, rows_or_none
 from xpufuse.runtime.plans import prepared
+from xpufuse.runtime.verdicts.samples import Sampler
 
 _NAME = "linear_cross_entropy"
 
@@ -108,6 +109,11 @@ class HeadLoss(Loss[HeadArgs]):
     arguments = HeadArgs
     saved = 4
     vendor_name = "vendor+loss"
+    incidental = "wanted", "float32_grads", "spends_saved"
+
+    def sample(self, args: HeadArgs, draw: Sampler) -> HeadArgs:
+        wanted = [draw.trains and each is not None for each in args[:3]]
+        return super().sample(args, draw)._replace(wanted=wanted)
 
     def borrowed(self, args: HeadArgs) -> Collection[int]:
         positions = borrowed_layer(args.x, args.weight)

@@ -75,6 +75,7 @@ class Running(NamedTuple):
 class BatchNorm(GroupedNorm[BatchNormArgs]):
     name = "batch_norm"
     arguments = BatchNormArgs
+    constants = "mean", "variance"
 
     def reference(self, args: BatchNormArgs, updated: Running | None = None) -> Tensors:
         mean, variance, momentum = updated or (args.mean, args.variance, 0.0)
@@ -162,6 +163,9 @@ class ForkedBatchNorm(BatchNorm):
 
     def __init__(self) -> None:
         self.apply = Derivative(self).apply
+
+    def judged_as(self, args: BatchNormArgs) -> tuple[BatchNorm, BatchNormArgs]:
+        return BATCH_NORM, args
 
     def forward(self, *given: Any, **updated: Any) -> Tensors:
         out, stats = super().forward(*given, **updated)

@@ -105,14 +105,21 @@ class GroupNormArgs(NamedTuple):
     def widened(self) -> list[Any]:
         """x, the weight and the bias on which PyTorch computes."""
         tensors = [self.x, aten_weight(self.weight, self.bias), self.bias]
-        if self.out_dtype is None:
+        if self.out_dtype is None and not self.is_mixed_on_gpu():
             return tensors
         return [None if each is None else autocast(each, torch.float32) for each in tensors]
+
+    def is_mixed_on_gpu(self) -> bool:
+        """Only PyTorch's CPU kernel takes fp32 parameters with a 16-bit x."""
+        dtypes = [each.dtype for each in (self.weight, self.bias) if each is not None]
+        return not self.x.is_cpu and any(each != self.x.dtype for each in dtypes)
 
     def keeps_bias(self) -> bool:
         return self.activation != "none" and self.bias is not None
 
     def after_norm(self, z: Tensor) -> Tensor:
+        if self.out_dtype is None and self.is_mixed_on_gpu():
+            z = z.to(self.x.dtype)
         if self.shift is not None:
             z = z + self.shift.reshape(*self.shift.shape, *[1] * (z.dim() - 2))
         out = activate(z, self.activation, self.residual)

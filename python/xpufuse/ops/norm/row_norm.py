@@ -151,6 +151,7 @@ class RowNorm(Operator[RowNormArgs]):
     outputs = 2
     saved = 1
     sources = (0, 1, 2, 3), (0, 1)
+    incidental = ("wants_sum",)
 
     def __init__(self, name: str, centered: bool) -> None:
         self.name, self.centered = name, centered

@@ -11,11 +11,12 @@ from xpufuse.ops.arguments import check_addable, check_floating, object_to_dtype
 from xpufuse.runtime.autocast import autocast_dtype
 from xpufuse.runtime.backends import Backend, Plan
 from xpufuse.runtime.dispatch import register, route
-from xpufuse.runtime.eligibility import KERNEL_DTYPES, MOST_DIMENSIONS
+from xpufuse.runtime.eligibility import KERNEL_DTYPES, MOST_DIMENSIONS, wants_gradient
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.layout import broadcasts_to, dense_rows, empty_like
 from xpufuse.runtime.operator import Operator
 from xpufuse.runtime.plans import prepared
+from xpufuse.runtime.verdicts.samples import Sampler
 
 
 @prepared
@@ -67,6 +68,16 @@ class SoftmaxArgs(NamedTuple):
 class Softmax(Operator[SoftmaxArgs]):
     name = "softmax"
     arguments = SoftmaxArgs
+
+    def sample(self, args: SoftmaxArgs, draw: Sampler) -> SoftmaxArgs:
+        made = super().sample(args, draw)
+        if made.mask is not None and args.mask is not None:
+            made.mask.requires_grad_(draw.trains and args.mask.requires_grad)
+        return made
+
+    def trainable(self, args: SoftmaxArgs) -> dict[str, Tensor | None]:
+        """A mask is seldom learned, and its gradient would weigh on the timing."""
+        return dict(x=args.x, mask=args.mask if wants_gradient(args.mask) else None)
 
     def reference(self, args: SoftmaxArgs) -> Tensors:
         scores = args.x if args.scale == 1 else args.x * args.scale

@@ -4,6 +4,7 @@ Backward makes the value before an activation again, from a bias that PyTorch wo
 So forward keeps the bias at the end of the rows, and its owner is free to overwrite it.
 """
 
+import math
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from xpufuse.runtime.backends import Backend, Plan
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.layout import as_if_dense, empty_like
 from xpufuse.runtime.operator import Operator
+from xpufuse.runtime.verdicts.samples import Sampler
 
 # The mean as a sum of two floats, 1 / sqrt(variance + eps), the variance.
 STATS = 4
@@ -27,6 +29,23 @@ class GroupedNorm(Operator[N]):
     # A second derivative reaches the bias through the rows.
     saved = intermediates = 1
     adds_residual = True
+
+    def sample(self, args: N, draw: Sampler) -> N:
+        samples, channels, *sides = args.x.shape
+        # Two samples alone would leave a channel too few values.
+        samples = draw.few(samples) if math.prod(sides) >= 16 else draw.size(samples)
+        shape = samples, channels, *map(draw.size, sides)
+        tensors = {
+            name: draw.like(
+                each,
+                shape[: each.dim()] if each.dim() > 1 else (channels,),
+                positive=name == "variance",
+            )
+            for name, each in args._asdict().items()
+            if isinstance(each, Tensor)
+        }
+        made: N = args._replace(**tensors)
+        return made
 
     def plan(self, backend: Backend, args: N) -> Plan:
         x = as_if_dense(args.x, args.channels_last)

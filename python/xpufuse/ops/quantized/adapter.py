@@ -6,9 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xpufuse.ops.gemm.linear import LINEAR, LinearArgs
 from xpufuse.runtime.backends import Backend
+from xpufuse.runtime.choice import choose
 from xpufuse.runtime.gradients import Gradients, Needs
 from xpufuse.runtime.layout import empty, empty_like, rows
+from xpufuse.runtime.verdicts.ledger import is_measuring
 
 
 class Factors(NamedTuple):
@@ -65,10 +68,16 @@ def _product(
     """scale · left · rightᵀ, outside autograd."""
     if out is None:
         out = empty(backend, left, (left.shape[0], right.shape[0]))
-    plan = backend.plan("linear", left, left.dtype, *left.shape, len(right))
-    kernel, objection = backend.review("linear", plan)
-    if (objection or not kernel) and left.dtype not in backend.own_product_dtypes:
+    if not _is_ours(backend, left, right):
         return torch.addmm(out, left, right.t(), beta=0, alpha=scale, out=out)
     steps = () if scale == 1 else [dict(operation="mul", first=scale)]
     backend.on(out).linear_forward(left, right, dict(steps=steps), out)
     return out
+
+
+def _is_ours(backend: Backend, left: Tensor, right: Tensor) -> bool:
+    if is_measuring(backend, left):
+        return not choose(LINEAR, LinearArgs(left, right, None, None, "none")).declined
+    plan = backend.plan("linear", left, left.dtype, *left.shape, len(right))
+    kernel, objection = backend.review("linear", plan)
+    return bool(kernel and not objection) or left.dtype in backend.own_product_dtypes

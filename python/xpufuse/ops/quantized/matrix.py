@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xpufuse.runtime.layout import dense_or_none
+from xpufuse.runtime.verdicts.samples import Sampler
 
 BITS = {"int8": 8, "int4": 4, "nf4": 4}
 PANEL_ROWS = 16
@@ -56,6 +57,18 @@ class QuantizedMatrix(NamedTuple):
         kind, rows, columns, group_size, codes, scales, zeros = self
         tensors = codes.contiguous(), scales.contiguous(), dense_or_none(zeros)
         return QuantizedMatrix(kind, rows, columns, group_size, *tensors)
+
+    def sample(self, draw: Sampler) -> "QuantizedMatrix":
+        """With made-up tensors for its sizes, whose products with a normal x are about 1."""
+        bits, panels = BITS[self.kind], -(-self.rows // PANEL_ROWS)
+        words = -(-self.columns // RUN_COLUMNS) * RUN_COLUMNS * bits // (8 * _WORD_BYTES)
+        tables = panels, -(-self.columns // self.group_size), PANEL_ROWS
+        scale = (1 if self.kind == "nf4" else 2 ** (1 - bits)) / self.columns**0.5
+        return self._replace(
+            codes=draw.integers((panels, words, PANEL_ROWS * _WORD_BYTES), 256, torch.uint8),
+            scales=draw.like(self.scales, tables, scale, positive=True),
+            zeros=None if self.zeros is None else draw.integers(tables, 1 << bits, torch.uint8),
+        )
 
     def unpacked_codes(self, rows: Tensor | None = None) -> Tensor:
         words = from_panels(self.codes.unflatten(2, (PANEL_ROWS, _WORD_BYTES)), self.rows, rows)

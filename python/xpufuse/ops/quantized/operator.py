@@ -11,13 +11,14 @@ from xpufuse.ops.gemm.linear import LinearArgs
 from xpufuse.ops.gemm.product import Product
 from xpufuse.ops.quantized import slices
 from xpufuse.ops.quantized.adapter import Adapter
-from xpufuse.ops.quantized.matrix import QuantizedMatrix
+from xpufuse.ops.quantized.matrix import RUN_COLUMNS, QuantizedMatrix
 from xpufuse.runtime.backends import Backend, Plan
 from xpufuse.runtime.dispatch import register
 from xpufuse.runtime.eligibility import wants_gradient
 from xpufuse.runtime.gradients import Gradients, Needs, Tensors
 from xpufuse.runtime.layout import can_merge, dense, empty_like, rows
 from xpufuse.runtime.operator import Operator
+from xpufuse.runtime.verdicts.samples import Sampler
 
 
 class QuantizedArgs(NamedTuple):
@@ -56,9 +57,41 @@ class QuantizedLinear(Product[QuantizedArgs]):
     vendor_name = "dequantized"
     unplanned_kernels = ("dequantize",)
     reference_backward = Operator.reference_backward
+    constants = ("scales",)
 
     def out_shape(self, args: QuantizedArgs) -> Sequence[int]:
         return (*args.x.shape[:-1], args.out_features)
+
+    def sample_factors(self, args: QuantizedArgs, draw: Sampler) -> QuantizedArgs:
+        x, outputs = args.x, draw.size(args.out_features)
+        columns, group_size = x.shape[-1], args.group_size
+        if columns > (longest := max(draw.longest, RUN_COLUMNS)):
+            group_size = min(group_size, longest)
+            columns = longest // group_size * group_size
+        sizes = outputs, columns, group_size
+        matrix = QuantizedMatrix(args.kind, *sizes, args.weight, args.scales, args.zeros)
+        matrix = matrix.sample(draw)
+        shape = *map(draw.size, x.shape[:-1]), columns
+        rank = 0 if args.down is None else len(args.down)
+        return args._replace(
+            x=draw.like(x, shape),
+            weight=matrix.codes,
+            bias=draw.like(args.bias, (outputs,)),
+            scales=matrix.scales,
+            zeros=matrix.zeros,
+            down=draw.weight(args.down, (rank, columns)),
+            up=draw.weight(args.up, (outputs, rank)),
+            adapter_input=draw.like(args.adapter_input, shape),
+            out_features=outputs,
+            group_size=group_size,
+        )
+
+    def extent(self, args: QuantizedArgs) -> int:
+        return max(super().extent(args), args.out_features * args.x.shape[-1])
+
+    def has_rival(self, args: QuantizedArgs) -> bool:
+        """The reference unpacks the whole weight in several passes."""
+        return False
 
     def multiply(self, args: QuantizedArgs, bias: Tensor | None) -> Tensor:
         z = F.linear(args.x, matrix_of(args).dequantize().to(args.x.dtype), bias)

@@ -19,6 +19,7 @@ from xpufuse.runtime.gradients import Tensors
 from xpufuse.runtime.layout import dense, dense_or_none, empty, rows
 from xpufuse.runtime.operator import Operator
 from xpufuse.runtime.plans import prepared
+from xpufuse.runtime.verdicts.samples import Sampler
 from xpufuse.switches import switches
 
 
@@ -63,8 +64,23 @@ class SharedArgs(NamedTuple):
 class Shared(Operator[SharedArgs]):
     """Its reference is a quantized_linear for each layer, which has kernels and trains."""
 
+    is_composite = True
+
     def __init__(self, name: str) -> None:
         self.name = name
+
+    def sample(self, args: SharedArgs, draw: Sampler) -> SharedArgs:
+        """The weights keep their sizes, so that the separate calls keep their classes."""
+        x = draw.like(args.x, (*map(draw.size, args.x.shape[:-1]), args.x.shape[-1]))
+        layers = [(_sample(w, draw), draw.like(bias, (w.out_features,))) for w, bias in args.layers]
+        return args._replace(x=x, layers=layers)
+
+    def trainable(self, args: SharedArgs) -> dict[str, Tensor | None]:
+        return {}
+
+    def extent(self, args: SharedArgs) -> int:
+        widest = max(max(each.out_features, each.in_features) for each, _ in args.layers)
+        return math.prod(args.x.shape[:-1]) * widest
 
     def reference(self, args: SharedArgs) -> Tensors:
         x, layers, activation = args
@@ -94,6 +110,14 @@ class Shared(Operator[SharedArgs]):
             fields = [dict(each, out=rows(out)) for each, out in zip(fields, outs, strict=True)]
             backend.on(x).quantized_multi_linear(rows(dense(x)), fields)
         return outs
+
+
+def _sample(weight: Quantized, draw: Sampler) -> Quantized:
+    matrix = weight.fields().sample(draw)
+    made = matrix.scales.new_empty(()).expand(matrix.rows, matrix.columns).as_subclass(Quantized)
+    vars(made).update({name: getattr(weight, name) for name in Quantized.signature_fields})
+    made.codes, made.scales, made.zeros = matrix.codes, matrix.scales, matrix.zeros
+    return made
 
 
 def _call(operator: Shared, args: SharedArgs) -> Tensors:

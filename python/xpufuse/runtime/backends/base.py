@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,13 @@ Plan = tuple[str | None, str | None]
 # A struct of the C++ API, by its fields' names. Those that are left out keep their defaults.
 Fields = dict[str, Any]
 NO_KERNEL: Plan = None, "there is no kernel"
+
+
+class Hardware(NamedTuple):
+    name: str
+    driver: str
+    # Whether the plans' thresholds were measured on its like. If not, trials decide.
+    is_measured: bool
 
 
 class _OnStream:
@@ -37,6 +44,19 @@ class Backend(ABC):
         self.kernels, self._found = kernels, set[str]()
         # The (operator, kernel) pairs that produced non-finite values where PyTorch did not.
         self.retired: frozenset[tuple[str, str]] = frozenset()
+        self._hardware: dict[int, Hardware] = {}
+
+    def hardware(self, tensor: Tensor) -> Hardware:
+        if (index := tensor.get_device()) not in self._hardware:
+            self._hardware[index] = self.identify(index)
+        return self._hardware[index]
+
+    def identify(self, device_index: int) -> Hardware:
+        return Hardware(self.detail, "", False)
+
+    def settings_in_verdicts(self, operator: str) -> list[str]:
+        """In words, those that change the kernel's speed or accuracy, or PyTorch's."""
+        return []
 
     def is_retired(self, operator: str, kernel: str | None) -> bool:
         return (operator, kernel) in setting(getattr, self, "retired")

@@ -4,13 +4,17 @@ import functools
 import importlib
 import math
 import os
+import platform
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from xpufuse.runtime import torch_internals
-from xpufuse.runtime.backends.base import Backend
+from xpufuse.runtime.backends.base import Backend, Hardware
 from xpufuse.runtime.recorder import each_time, setting
 
 # Below this the C library reuses memory by itself.
@@ -41,6 +45,17 @@ class CpuBackend(Backend):
     def stream(self, tensor: Tensor) -> object:
         return self._stream_of(setting(torch.get_num_threads))
 
+    def identify(self, device_index: int) -> Hardware:
+        facts = _processor_facts()
+        parts = (facts.get(each, "") for each in ("model name", "CPU implementer", "CPU part"))
+        name = " ".join(filter(None, parts)) or platform.processor() or platform.machine()
+        is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+        has_amx = "amx_tile" in facts.get("flags", "") or torch_internals.has_amx()
+        return Hardware(f"{name}, {self.detail}", "", is_x86 and not has_amx)
+
+    def settings_in_verdicts(self, operator: str) -> list[str]:
+        return [f"{setting(torch.get_num_threads)} threads"]
+
     def empty(self, like: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
         size = math.prod(shape) * like.element_size()
         if size < self.smallest_pooled:
@@ -55,3 +70,11 @@ class CpuBackend(Backend):
 
     def measure_fma_peak(self) -> float:
         return float(self.kernels.measure_fma_peak(self._stream_of(torch.get_num_threads())))
+
+
+def _processor_facts() -> dict[str, str]:
+    """Those that Linux gives of the first core."""
+    with suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        pairs = (line.partition(":") for line in takewhile(str.strip, file))
+        return {name.strip(): value.strip() for name, _, value in pairs}
+    return {}

@@ -1,16 +1,19 @@
 """The NVIDIA back end, on PyTorch's current stream."""
 
+import ctypes
 import importlib
+import os
 import threading
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from xpufuse.errors import FallbackWarning
 from xpufuse.runtime import torch_internals
-from xpufuse.runtime.backends.base import Plan
+from xpufuse.runtime.backends.base import Hardware, Plan
 from xpufuse.runtime.backends.gpu import GpuBackend
 from xpufuse.runtime.recorder import setting, unrecorded
 from xpufuse.switches import switches
@@ -68,6 +71,14 @@ class CudaBackend(GpuBackend):
             *self.stream_settings()
         )
 
+    def identify(self, device_index: int) -> Hardware:
+        card = torch.cuda.get_device_properties(device_index)
+        name = f"{card.name}, {card.multi_processor_count} cores"
+        return Hardware(name, _driver_version(), card.major == 9)
+
+    def settings_in_verdicts(self, operator: str) -> list[str]:
+        return super().settings_in_verdicts(operator) + ["TF32"] * _allows_tf32(operator)
+
     def shares_conv_with_vendor(self, plan: Plan, filters: Sequence[int]) -> bool:
         """Where TF32 is allowed, cuDNN wins two of the passes, and the split product the third."""
         # With few channels a tile is mostly padding, and one tap does not repay the splitting.
@@ -81,6 +92,17 @@ class CudaBackend(GpuBackend):
         if not switches.split_fp32:
             return None, SPLIT_OFF
         return kernel, objection or (TF32_FASTER if _allows_tf32(operator) else None)
+
+
+def _driver_version() -> str:
+    """PyTorch does not say, but the library that comes with the driver does."""
+    version = ctypes.create_string_buffer(80)
+    with suppress(OSError, AttributeError):
+        nvml = ctypes.CDLL("nvml.dll" if os.name == "nt" else "libnvidia-ml.so.1")
+        if nvml.nvmlInit_v2() == 0:
+            nvml.nvmlSystemGetDriverVersion(version, len(version))
+            nvml.nvmlShutdown()
+    return version.value.decode()
 
 
 def _allows_tf32(operator: str) -> bool:

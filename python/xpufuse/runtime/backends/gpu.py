@@ -26,6 +26,9 @@ class GpuBackend(Backend):
         """Those that a native stream is made with."""
         return (switches.portable_kernels,)
 
+    def settings_in_verdicts(self, operator: str) -> list[str]:
+        return ["portable"] * switches.portable_kernels
+
     @abstractmethod
     def make_stream(self, device_index: int, queue: int, allocate: object) -> object:
         """A native stream. `allocate(bytes)` gives it a tensor as workspace."""

@@ -17,6 +17,7 @@ from xpufuse.runtime import torch_internals
 from xpufuse.runtime.backends.padded_attention import Call, attend, attend_padded
 from xpufuse.runtime.eligibility import why_not_plain, why_transformed
 from xpufuse.runtime.recorder import deciding, each_time, setting
+from xpufuse.runtime.verdicts import in_trial
 
 __all__ = ["Call", "stock_attention"]
 
@@ -31,7 +32,8 @@ planned: dict[tuple[object, ...], set[tuple[int, int]]] = {}
 
 
 def stock_attention(call: Call) -> Tensor:
-    may_vary = call.query.is_cuda and not torch.compiler.is_compiling()
+    # A trial's lengths must not take the places of the caller's.
+    may_vary = call.query.is_cuda and not (torch.compiler.is_compiling() or in_trial.get())
     return (_route(call) if may_vary else attend)(call)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from xpufuse.runtime.backends import sycl_library
+from xpufuse.runtime.backends.base import Hardware
 from xpufuse.runtime.backends.gpu import GpuBackend
 from xpufuse.runtime.recorder import setting
 
@@ -54,6 +55,15 @@ class SyclBackend(GpuBackend):
     def stream_settings(self) -> tuple[bool, ...]:
         return *super().stream_settings(), *setting(_onednn_switches)
 
+    def identify(self, device_index: int) -> Hardware:
+        gpu: Any = torch.xpu.get_device_properties(device_index)
+        return Hardware(f"{gpu.name}, {gpu.max_compute_units} units", gpu.driver_version, False)
+
+    def settings_in_verdicts(self, operator: str) -> list[str]:
+        is_repeatable, allows_tf32 = setting(_onednn_switches)
+        own = ["repeatable"] * is_repeatable + ["TF32"] * allows_tf32
+        return super().settings_in_verdicts(operator) + own
+
 
 class SyclOnCpuBackend(SyclBackend):
     """The same back end for CPU tensors, on SYCL's CPU device: a test of it that needs no GPU."""
@@ -75,6 +85,9 @@ class SyclOnCpuBackend(SyclBackend):
             ) from error
         self._process = os.getpid()
         self.detail = f"{self.detail}, on {self.kernels.device_of(self._queue)[0]}"
+
+    def identify(self, device_index: int) -> Hardware:
+        return Hardware(self.detail, os.environ.get("OCL_ICD_FILENAMES", ""), False)
 
     def current_queue(self, device: torch.device) -> int:
         # The runtime's threads are gone there, so a call would hang.

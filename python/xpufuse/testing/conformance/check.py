@@ -9,7 +9,7 @@ from unittest import SkipTest
 
 import torch
 
-from xpufuse.switches import check_finite, force_kernels
+from xpufuse.switches import check_finite, force_kernels, measure_kernels
 
 Body = TypeVar("Body", bound=Callable[..., None])
 
@@ -80,7 +80,13 @@ def require(condition: object, message: str) -> None:
 @contextmanager
 def kernels_only() -> Iterator[None]:
     """Neither a size threshold nor the fallback may put PyTorch's result in a kernel's place."""
-    with force_kernels(), check_finite(False), _repeatable_onednn(), exact_cudnn():
+    with (
+        force_kernels(),
+        measure_kernels(False),
+        check_finite(False),
+        _repeatable_onednn(),
+        exact_cudnn(),
+    ):
         yield
 
 
