@@ -40,8 +40,9 @@ overhearers: dict[int, list[Call]] = {}
 def announce(
     operator: str, backend: str, kernel: str, declined: Iterable[tuple[str, str]] = ()
 ) -> None:
-    for listener in () if in_trial.get() else list(listeners.values()):
-        listener(Call(operator, backend, kernel, dict(declined)))
+    for listener in list(listeners.values()):
+        if not in_trial.get():  # Dynamo cannot trace this, but it seldom finds a listener.
+            listener(Call(operator, backend, kernel, dict(declined)))
 
 
 @contextmanager
