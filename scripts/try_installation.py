@@ -20,5 +20,6 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     # -S keeps the editable installation's import hook out.
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), *sys.path[1:]])}
+    environment["XPUFUSE_MEASURE"] = "0"  # Or on some hardware it would leave verdicts behind.
     command = [sys.executable, "-S", "-c", TRIAL, str(folder)]
     sys.exit(subprocess.run(command, env=environment, cwd=folder).returncode)
