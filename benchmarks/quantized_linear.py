@@ -1,5 +1,5 @@
 """python -m benchmarks.quantized_linear: decoding beside memory bandwidth, and prefill beside the
-unquantized product."""
+unquantized product. With --tiles, a GPU's kernel on matrix tiles beside the other routes."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,8 +15,10 @@ import xpufuse
 from benchmarks.gpu_timing import device_seconds
 from benchmarks.harness import Case, measure, passes
 from xpufuse.llm.weights import QuantizedWeight
+from xpufuse.ops.quantized import slices
 from xpufuse.ops.quantized.linear import quantized_linear
 from xpufuse.ops.quantized.matrix import BITS
+from xpufuse.runtime.backends import backend_for
 
 # Input and output features.
 DECODED = [(576, 49152), (4096, 4096), (4096, 14336)]
@@ -29,6 +31,7 @@ PREFILLED_ON_GPUS = [
     (2048, 4096, 14336),
     (2048, 8192, 28672),
 ]
+ON_TILES = [(16, 4096, 14336), (64, 4096, 4096), *PREFILLED_ON_GPUS]
 # Copies of a weight are read in turn, until this much lies between two readings of the same one.
 BEYOND_CACHES = 256 << 20
 
@@ -89,20 +92,60 @@ def prefill(weight: QuantizedWeight, x: Tensor, seconds: float) -> Iterator[str]
             yield f"{case.name} {1 / timing.speedup:.2f} of {name}"
 
 
+def on_tiles(weight: QuantizedWeight, x: Tensor, seconds: float) -> Iterator[str]:
+    backend, plain = backend_for(x.device.type), weight.dequantize()
+    y, grad_x = F.linear(x, plain), torch.empty_like(x)
+
+    def time(work: Callable[[Tensor], object], first: Tensor = weight) -> float:
+        turns, count = in_turn(work, first, plain.nbytes if first is plain else weight.stored_bytes)
+        if x.is_cuda:
+            return device_seconds(turns, repeats=2) / count
+        return measure(Case("", turns, turns), x.device.type, seconds).ours / count
+
+    def forward(each: Tensor) -> None:
+        backend.on(x).quantized_linear_forward(x, each.fields(), None, {}, y)
+
+    def backward(each: Tensor) -> None:
+        backend.on(x).quantized_linear_backward(y, each.fields(), None, grad_x)
+
+    def dequantized(given: Tensor, out: Tensor, each: Tensor) -> None:
+        slices.multiply(backend, given, each.fields(), None, out, backward=out is grad_x)
+
+    for name, ours, given, out, theirs in (
+        ("forward", forward, x, y, partial(F.linear, x)),
+        ("backward", backward, y, grad_x, y.mm),
+    ):
+        with xpufuse.portable_kernels():
+            own = time(ours)
+        yield (
+            f"{name} {own * 1e6:>5.0f} µs, {own / time(partial(dequantized, given, out)):.2f} of "
+            f"dequantizing first, {own / time(theirs, plain):.2f} of PyTorch's"
+        )
+
+
 def main(
     kind: Annotated[list[str] | None, typer.Option(help=", ".join(BITS))] = None,
     device: str = "cpu",
     group_size: int = 64,
     rows: Annotated[int, typer.Option(help="Of x, when decoding.")] = 1,
     seconds: Annotated[float, typer.Option(help="How long to time each case.")] = 0.3,
+    tiles: Annotated[bool, typer.Option(help="Time only the kernel on matrix tiles.")] = False,
 ) -> None:
     if unknown := {*(kind or ())} - {*BITS}:
         raise typer.BadParameter(f"unknown kind: {', '.join(sorted(unknown))}")
     on_gpu = device != "cpu"
+    if tiles and not on_gpu:
+        raise typer.BadParameter("--tiles needs a GPU as --device")
     random = partial(torch.randn, device=device, dtype=torch.float16 if on_gpu else torch.float32)
     peak = bandwidth(device, seconds)
     print(f"{xpufuse.backend_info(device)}, {random(1).dtype}: {peak / 1e9:.1f} GB/s")
     for name in kind or BITS:
+        if tiles:
+            for many, inner, outer in ON_TILES:
+                x = random(many, inner)
+                results = on_tiles(random_weight(name, inner, outer, group_size, x), x, seconds)
+                print(f"{name} {f'{many}×{inner}→{outer}':<16} {'; '.join(results)}")
+            continue
         for inner, outer in DECODED + DECODED_ON_GPUS * on_gpu:
             x = random(rows, inner)
             result = decoding(random_weight(name, inner, outer, group_size, x), x, peak, seconds)

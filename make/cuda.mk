@@ -32,6 +32,8 @@ test-cuda-sanitize: cuda-build
 	$(SANITIZER) --tool memcheck $(CUDA_PYTEST) tests/cuda/test_cuda_{kernels,quantized}.py
 	$(SANITIZER) --tool racecheck $(CUDA_PYTEST) tests/cuda/test_cuda_kernels.py
 	for tool in memcheck racecheck; do $(SANITIZER) --tool $$tool $(CUDA_PYTEST) \
+		tests/cuda/test_cuda_quantized_tiles.py -k test_small || exit; done
+	for tool in memcheck racecheck; do $(SANITIZER) --tool $$tool $(CUDA_PYTEST) \
 		tests/cuda/test_cuda_split_range.py -k 'epilogue or step_inside or (pixel and inf)' || exit; done
 
 # If the back end was left out, the import fails with the compiler's error.

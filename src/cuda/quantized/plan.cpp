@@ -21,11 +21,22 @@ bool has_tensor_core_kernel(const Stream& stream, const QuantizedProblem& proble
 namespace xpufuse::gpu {
 namespace {
 
+// On Hopper cuBLAS has wgmma, so the tiles win only where dequantizing takes most of the time.
+bool repays_tiles(const QuantizedProblem& problem) {
+  const std::int64_t weights = problem.in_features * problem.out_features;
+  return (problem.rows <= 32 && weights >= 1 << 22) || (problem.rows <= 128 && weights >= 1 << 24);
+}
+
 Plan plan_quantized_linear(const Stream& stream, const QuantizedProblem& problem) {
   if (problem.rows > cuda::kMostPlainRows && cuda::has_tensor_core_kernel(stream, problem)) {
     return {"tensor_cores"};
   }
-  return plan_shared_quantized(stream, problem);
+  Plan plan = plan_shared_quantized(stream, problem);
+  if (problem.backward && problem.dtype != DType::float32 && cuda::runs_hopper_kernels(stream) &&
+      !repays_tiles(problem)) {
+    plan.objection = "a plain product of the dequantized weight is faster";
+  }
+  return plan;
 }
 XPUFUSE_REGISTER(plan_quantized_linear);
 

@@ -50,7 +50,7 @@ void quantized_products(const Stream& stream, const Tensor& x,
       cuda::decode_int4(stream, x, each.weight, DecodedOutput::of(each, is_gated));
     }
   } else if (!on_tensor_cores || rows <= cuda::kMostPlainRows) {
-    decode_quantized(stream, x, products, gated);
+    multiply_shared_quantized(stream, x, products, gated);
   } else if (gated) {
     multiply_gated(stream, x, products[0], products[1]);
   } else {

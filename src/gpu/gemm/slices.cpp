@@ -12,6 +12,7 @@ struct AddSlices {
   Index elements, columns;
   int count;
   Activation activation;
+  bool is_gated;
   Elements bias, residual, pre_activation, out;
 
   XPUFUSE_DEVICE void operator()(const WorkGroup& group) const {
@@ -22,16 +23,17 @@ struct AddSlices {
     for (int slice = 0; slice < count; ++slice) sum.add(slices[slice * elements + at]);
     const float z = sum.total() + (bias.data == nullptr ? 0 : bias.get(at % columns));
     if (pre_activation.data != nullptr) pre_activation.set(at, z);
-    out.set(at, math::Activations::value(activation, z) + residual.get_or(at, 0));
+    const float gate = is_gated ? out.get(at) : 1;
+    out.set(at, math::Activations::value(activation, z) * gate + residual.get_or(at, 0));
   }
 };
 
 }  // namespace
 
 void add_slices(const Stream& stream, const float* slices, int count, const Epilogue& epilogue,
-                const Tensor& out) {
+                const Tensor& out, bool is_gated) {
   launch(stream, ceil_div(out.numel(), kGroupSize),
-         AddSlices{slices, out.numel(), out.width(), count, epilogue.activation,
+         AddSlices{slices, out.numel(), out.width(), count, epilogue.activation, is_gated,
                    Elements::of(epilogue.bias), Elements::of(epilogue.residual),
                    Elements::of(epilogue.pre_activation), Elements::of(out)});
 }

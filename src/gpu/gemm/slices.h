@@ -24,9 +24,10 @@ constexpr std::int64_t blocks_in_a_slice(std::int64_t tiles, std::int64_t blocks
   return best;
 }
 
-// out = epilogue(the sum of `count` contiguous slices of its shape). `out` is a contiguous matrix of
-// any dtype, and may be the residual. The epilogue has no steps.
+// out = epilogue(the sum of `count` contiguous slices of its shape). `out` is a contiguous matrix
+// of any dtype, and may be the residual. The epilogue has no steps. If `is_gated`, the activation's
+// value is multiplied by what `out` held.
 void add_slices(const Stream& stream, const float* slices, int count, const Epilogue& epilogue,
-                const Tensor& out);
+                const Tensor& out, bool is_gated = false);
 
 }  // namespace xpufuse::gpu

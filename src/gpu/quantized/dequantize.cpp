@@ -1,7 +1,8 @@
-// For many rows and for backward, the weight is dequantized for a plain product.
+// Where no kernel reads the codes, the weight is dequantized for a plain product.
 #include "common/workspace.h"
 #include "gpu/device/backend.h"
 #include "gpu/quantized/quad.h"
+#include "gpu/quantized/quantized_linear.h"
 #include "xpufuse/linear.h"
 #include "xpufuse/quantized_linear.h"
 
@@ -79,6 +80,10 @@ XPUFUSE_REGISTER(dequantize);
 void quantized_linear_backward(const Stream& stream, const Tensor& grad_z,
                                const QuantizedMatrix& weight, const Adapter& adapter,
                                const Tensor& grad_x) {
+  if (takes_tiles(stream, grad_z.dtype, grad_z.shape[0], true)) {
+    multiply_backward_on_tiles(stream, grad_z, {weight, adapter, {}, grad_x});
+    return;
+  }
   const auto values = TemporaryTensor::like(
       stream, Tensor::contiguous(nullptr, grad_z.dtype, {weight.rows, weight.columns}), false);
   XPUFUSE_KERNEL(dequantize)(stream, weight, 0, 0, values.view);

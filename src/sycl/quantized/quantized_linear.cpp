@@ -14,7 +14,7 @@ XPUFUSE_REGISTER(plan_quantized_linear);
 
 void quantized_products(const Stream& stream, const Tensor& x,
                         std::span<const QuantizedProduct> products, bool gated) {
-  decode_quantized(stream, x, products, gated);
+  multiply_shared_quantized(stream, x, products, gated);
 }
 XPUFUSE_REGISTER(quantized_products);
 

@@ -3,6 +3,7 @@
 
 #include "cuda/device/properties.h"
 #include "gpu/device/backend.h"
+#include "gpu/device/matrix_units.h"
 
 namespace xpufuse {
 namespace {
@@ -19,6 +20,9 @@ const cuda::Device& cuda::device_of(const Stream& stream) {
   device.architecture = stream.device;
   return device;
 }
+
+// The Intel GPU has XMX, and the NVIDIA ones are from sm_80 on.
+bool gpu::has_tiles(const Stream& /*stream*/) { return true; }
 
 extern "C" [[gnu::visibility("default")]] const Stream* planned_stream(int architecture) {
   static NoMemory workspace;

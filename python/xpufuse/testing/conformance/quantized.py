@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 
 from xpufuse.ops.quantized import slices
+from xpufuse.ops.quantized.matrix import PANEL_ROWS
 from xpufuse.ops.quantized.shared import quantized_gated_linear, quantized_multi_linear
 from xpufuse.recording import record
+from xpufuse.runtime.backends import backend_for
 from xpufuse.testing.conformance import autograd, tensors
 from xpufuse.testing.conformance.cases import ACTIVATIONS, DTYPES, HALF_DTYPES
 from xpufuse.testing.conformance.check import Section, Target, named, require
@@ -83,6 +85,13 @@ def adapter_ranks(target: Target, kind: str, rank: int) -> None:
         verify(target, quantized((rows,), Layer(kind, 300, 64), rank))
 
 
+@section.check(KINDS, HALF_DTYPES)
+def many_narrow_rows(target: Target, kind: str, dtype: torch.dtype) -> None:
+    """A short block of rows with sums that a GPU cuts into slices, and two tall ones."""
+    verify(target, quantized((13,), Layer(kind, 45, 2090, 96), 3, dtype=dtype))
+    verify(target, quantized((130,), Layer(kind, 136, 136, 32), 72, dtype=dtype))
+
+
 @section.check(KINDS, {"adapter": 3, "no_adapter": None})
 def dequantized_in_slices(target: Target, kind: str, rank: int | None) -> None:
     problem = quantized((4,), Layer(kind, 530, 290, 32), rank, vendor=True)
@@ -111,9 +120,12 @@ def different_scales(target: Target, kind: str, rows: int) -> None:
     verify(target, problem, given, slice_by_slice={"out": 0, "grad_x": 1})
 
 
-@section.check(KINDS, named(2, 14))
-def non_finite_stays_in_its_row(target: Target, kind: str, rows: int) -> None:
-    problem = quantized((rows,), Layer(kind, 21, 80), activation=None)
+@section.check(
+    KINDS, {"2": (2, torch.float32), "14": (14, torch.float32), "fp16": (14, torch.float16)}
+)
+def non_finite_stays_in_its_row(target: Target, kind: str, x: tuple[int, torch.dtype]) -> None:
+    rows, dtype = x
+    problem = quantized((rows,), Layer(kind, 21, 80), activation=None, dtype=dtype)
     clean = run(target, problem, problem.sample(target.device))
     for value in (math.nan, math.inf):
         given = problem.sample(target.device)
@@ -146,8 +158,10 @@ def mismatches_are_named(target: Target) -> None:
 
 
 @section.check(BATCHES, {"fp32": torch.float32, "bf16": torch.bfloat16})
-def shared_input(target: Target, batch: tuple[int, ...], dtype: torch.dtype) -> None:
-    first = Layer("int4", 37, 200, 128)
+def shared_input(
+    target: Target, batch: tuple[int, ...], dtype: torch.dtype, features: int = 200
+) -> None:
+    first = Layer("int4", 37, features, 128)
     layers = first, replace(first, kind="int8", group_size=32), replace(first, rows=70, seed=1)
     weights, values = zip(*(layer.on(target.device) for layer in layers), strict=True)
     given = quantized(batch, first, dtype=dtype).sample(target.device)
@@ -167,3 +181,24 @@ def shared_input(target: Target, batch: tuple[int, ...], dtype: torch.dtype) -> 
     require([(call.operator, call.backend) for call in calls] == expected, f"ran {calls}")
     for three in zip(ours, stock(lambda each: each.to(dtype)), stock(in_fp64), strict=True):
         require_accurate("out", *three)
+
+
+@section.check()
+def shared_input_with_long_sums(target: Target) -> None:
+    shared_input(target, (29,), torch.bfloat16, 2100)
+
+
+@section.check(named(100, 2100))
+def in_place_of_the_residual(target: Target, features: int) -> None:
+    """The C++ API allows that, and says nothing of the scales of a panel's spare rows."""
+    problem = quantized((29,), Layer("int8", 21, features), None, dtype=torch.bfloat16)
+    problem = problem.but(activation=None).without("bias")
+    given = problem.sample(target.device)
+    expected = verify(target, problem, given)["out"]
+    matrix = problem.layer.on(target.device)[0].fields()
+    matrix = matrix._replace(scales=matrix.scales.clone())
+    matrix.scales[-1, :, 21 % PANEL_ROWS :] = math.nan
+    out, backend = given["residual"].clone(), backend_for(target.device_type)
+    assert not isinstance(backend, str)
+    backend.on(out).quantized_linear_forward(given["x"], matrix, None, dict(residual=out), out)
+    require_identical("out", out, expected)
