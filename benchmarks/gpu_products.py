@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
+import xpufuse
 from benchmarks.gpu_timing import device_seconds
 from xpufuse import functional
 
@@ -22,6 +23,11 @@ def with_tf32(x: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
+def on_tiles(x: Tensor, weight: Tensor) -> Tensor:
+    with xpufuse.portable_kernels():
+        return functional.linear(x, weight)
+
+
 def error(linear: Callable[[Tensor, Tensor], Tensor], x: Tensor, weight: Tensor) -> float:
     exact = x.double() @ weight.double().T
     return float((linear(x, weight) - exact).norm() / exact.norm())
@@ -33,6 +39,7 @@ def float32_table() -> Table:
         x, weight = (torch.randn(size, inputs, device="cuda") for size in (rows, outputs))
         for name, linear in {
             "split": functional.linear,
+            "split_tiles": on_tiles,
             "SGEMM": F.linear,
             "TF32": with_tf32,
         }.items():
@@ -50,13 +57,15 @@ def range_table(side: int = 4096) -> Table:
     scales[::64] = 1e9
     with_infinity = x.clone()
     with_infinity[0, 0] = torch.inf
-    table = Table(f"fp32, {side} each way", "Split, µs", "SGEMM, µs")
+    table = Table(f"fp32, {side} each way", "split, µs", "split_tiles, µs", "SGEMM, µs")
     for name, operands in {
         "normal data": (x, weight),
+        "after GELU, from a spread of 3": (F.gelu(3 * x), weight),
         "one infinity": (with_infinity, weight),
         "features 1e9 larger, and their weights smaller": (x * scales, weight / scales),
     }.items():
-        times = (device_seconds(partial(each, *operands)) for each in (functional.linear, F.linear))
+        ways = functional.linear, on_tiles, F.linear
+        times = (device_seconds(partial(each, *operands)) for each in ways)
         table.add_row(name, *(f"{each * 1e6:.0f}" for each in times))
     return table
 

@@ -43,7 +43,7 @@ def measure_kernels(enabled: bool | None = True) -> ExitStack:
 
 
 def split_fp32(enabled: bool = True) -> ExitStack:
-    """On Hopper GPUs, makes fp32 products from split fp16 ones. Off, they are PyTorch's own."""
+    """On a GPU's matrix units, makes fp32 products from fp16 ones. Off, they are PyTorch's own."""
     return _set("split_fp32", enabled)
 
 

@@ -20,6 +20,7 @@
 //   in_any_lane(group, holds)         asks the whole sub-group
 //   pack_pair<kDType>(first, second)  rounds two floats into a word
 //   copy_chunk(local, global, is_present)   starts to copy 16 aligned bytes, or else zeros
+//   kCopiesInBackground               whether the work-item goes on meanwhile
 //   commit_copies(), await_copies<kPending>()   end a batch of those, and wait for all but the last
 //                                               few. Other work-items see them after a barrier.
 //   launch_on_tiles(stream, groups, kernel)  queues Kernel::kSubGroups sub-groups for each group,

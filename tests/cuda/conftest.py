@@ -21,4 +21,19 @@ def target():
 @pytest.fixture
 def hopper():
     if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the split product needs a Hopper GPU")
+        pytest.skip("these kernels need a Hopper GPU")
+    with xpufuse.portable_kernels(False):
+        yield
+
+
+@pytest.fixture
+def tiles():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("matrix tiles need sm_80")
+    with xpufuse.portable_kernels():
+        yield
+
+
+@pytest.fixture(params=["hopper", "tiles"])
+def either_split(request):
+    request.getfixturevalue(request.param)

@@ -12,6 +12,7 @@ from xpufuse.testing.conformance.problems import ALL_IMAGES
 from xpufuse.testing.conformance.quantized_problems import Layer, quantized
 from xpufuse.testing.conformance.row_norm import norm
 from xpufuse.testing.conformance.training import Recipe, verify_training
+from xpufuse.testing.split_products import split_kernel
 
 seeded = settings(
     max_examples=12,
@@ -27,20 +28,20 @@ every_layout = pytest.mark.parametrize("layout", [(), ALL_IMAGES])
 def verify_split(target, problem):
     with xpufuse.record() as calls:
         verify(target, problem)
-    assert [call.implementation for call in calls] == ["split", "split"]
+    assert [call.implementation for call in calls] == [split_kernel()] * 2
 
 
 @pytest.mark.parametrize("width", [64, 96, 128])
-def test_every_tile_width_in_every_order(target, hopper, width):
+def test_every_tile_width_in_every_order(target, either_split, width):
     verify_split(target, problems.linear((width, 320), 260))
     verify_split(target, problems.linear((260, 320), width))
 
 
-def test_more_tiles_than_multiprocessors(target, hopper):
+def test_more_tiles_than_multiprocessors(target, either_split):
     verify_split(target, problems.linear((1500, 130), 1540))
 
 
-def test_a_sum_in_slices(target, hopper):
+def test_a_sum_in_slices(target, either_split):
     verify_split(target, problems.linear((30, 2500), 37))
 
 
@@ -52,7 +53,7 @@ def test_the_bias_gradient_in_one_launch_and_in_two(target, hopper, rows, featur
 
 @seeded
 @given(sizes=st.tuples(st.integers(1, 300), st.integers(8, 300), st.integers(8, 300)))
-def test_random_linear(target, hopper, sizes):
+def test_random_linear(target, either_split, sizes):
     verify_split(target, problems.linear(sizes[:2], sizes[2]))
 
 

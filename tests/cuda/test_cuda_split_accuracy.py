@@ -9,8 +9,9 @@ import torch.nn.functional as F
 import xpufuse
 from xpufuse import functional
 from xpufuse.testing.conformance.problems import STOCK_ACTIVATIONS
+from xpufuse.testing.split_products import split_kernel, three_passes
 
-pytestmark = pytest.mark.usefixtures("target", "hopper")
+pytestmark = pytest.mark.usefixtures("target", "either_split")
 
 LENGTHS = [64, 128, 256, 1024, 4096, 16384, 65536]
 
@@ -24,26 +25,20 @@ def normal(*shape):
     return torch.randn(shape, device="cuda")
 
 
-def three_products(linear, x, weight, grad):
-    x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
-    out = linear(x, weight)
-    return out.detach(), *torch.autograd.grad(out, (x, weight), grad)
-
-
 def split_products(*operands):
     with xpufuse.record() as calls:
-        results = three_products(functional.linear, *operands)
-    assert [call.implementation for call in calls] == ["split", "split"]
+        results = three_passes(functional.linear, *operands)
+    assert [call.implementation for call in calls] == [split_kernel()] * 2
     return results
 
 
 def exact_products(*operands):
-    return three_products(F.linear, *(each.double() for each in operands))
+    return three_passes(F.linear, *(each.double() for each in operands))
 
 
 def assert_as_good_as_sgemm(*operands, across=(None, None, None)):
     """`across` gives, for a result, a dimension whose small slices count as much as large ones."""
-    results = split_products(*operands), three_products(F.linear, *operands)
+    results = split_products(*operands), three_passes(F.linear, *operands)
     for ours, sgemm, exact, dim in zip(*results, exact_products(*operands), across, strict=True):
         size = exact.norm(dim=None if dim is None else 1 - dim, keepdim=True)
         assert ((ours - exact) / size).norm() <= 1.5 * ((sgemm - exact) / size).norm()

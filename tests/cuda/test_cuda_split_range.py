@@ -13,10 +13,11 @@ import xpufuse
 from xpufuse import functional
 from xpufuse.optim import in_backward
 from xpufuse.optim.early_steps import TRIAL_STEPS
+from xpufuse.testing import split_products
+from xpufuse.testing.split_products import SHARE_OF_PRODUCTS, matrices, three_passes
 
-pytestmark = pytest.mark.usefixtures("target", "hopper")
+pytestmark = pytest.mark.usefixtures("target")
 
-SHARE_OF_PRODUCTS = 4e-6
 # Rows, inputs and outputs: each tile width, either operand split beforehand, and sums in slices.
 SIZES = [(200, 300, 260), (300, 130, 90), (60, 2500, 37), (2500, 70, 64)]
 GEOMETRIES = {
@@ -32,27 +33,9 @@ def _seed():
     torch.manual_seed(0)
 
 
-def three_passes(operator, x, weight, grad):
-    x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
-    out = operator(x, weight)
-    return out.detach(), *torch.autograd.grad(out, (x, weight), grad)
-
-
-def assert_each_is_right(ours, stock, operands):
-    """The operands are on the CPU, whose fp64 convolution is direct."""
-    with xpufuse.record() as calls:
-        results = three_passes(ours, *(each.cuda() for each in operands))
-    assert [call.implementation for call in calls] == ["split", "split"]
-    exact = three_passes(stock, *(each.double() for each in operands))
-    products = three_passes(stock, *(each.double().abs() for each in operands))
-    for result, expected, size in zip(results, exact, products, strict=True):
-        result, finite = result.cpu().double(), expected.isfinite()
-        torch.testing.assert_close(result[~finite], expected[~finite], equal_nan=True)
-        assert ((result - expected).abs() <= SHARE_OF_PRODUCTS * size)[finite].all()
-
-
-def matrices(rows, inputs, outputs):
-    return [torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(rows, outputs)]
+assert_each_is_right = partial(split_products.require_each_right, "cuda")
+for_linear = pytest.mark.usefixtures("either_split")
+for_hopper = pytest.mark.usefixtures("hopper")
 
 
 def images(name):
@@ -63,6 +46,7 @@ def images(name):
 
 
 @pytest.mark.parametrize("exponent", [2, 4, 5, 6, 7, 9, 12, 18])
+@for_linear
 def test_large_features_with_small_weights(exponent):
     x, weight, grad = matrices(4096, 256, 1024)
     x[:, ::64] *= 10.0**exponent
@@ -83,24 +67,17 @@ def test_large_features_with_small_weights(exponent):
     density=st.sampled_from([1, 0.5, 0.02]),
     seed=st.integers(0, 1000),
 )
+@for_linear
 def test_opposite_scales_along_every_sum(sizes, exponents, density, seed):
     torch.manual_seed(seed)
-    rows, inputs, outputs = (
-        10 ** (exponent * (2 * torch.rand(size) - 1))
-        for size, exponent in zip(sizes, exponents, strict=True)
-    )
-    x, weight, grad = (each * (torch.rand_like(each) < density) for each in matrices(*sizes))
-    operands = [
-        x * rows[:, None] * inputs,
-        weight * outputs[:, None] / inputs,
-        grad / rows[:, None] / outputs,
-    ]
+    operands = split_products.with_opposite_scales(sizes, exponents, density)
     assert_each_is_right(functional.linear, F.linear, operands)
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 @pytest.mark.parametrize("operand", range(3))
 @pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan, 1e30, 2e37])
+@for_linear
 def test_an_extreme_value_reaches_only_its_own_products(sizes, operand, value):
     operands = [each * (torch.rand_like(each) < 0.7) for each in matrices(*sizes)]
     operands[operand][17, 30] = value
@@ -108,6 +85,7 @@ def test_an_extreme_value_reaches_only_its_own_products(sizes, operand, value):
 
 
 @pytest.mark.parametrize("operand", range(3))
+@for_linear
 def test_values_near_the_subnormals(operand):
     operands = [each * 1e8 for each in matrices(*SIZES[0])]
     operands[operand] *= 1e-44
@@ -116,6 +94,7 @@ def test_values_near_the_subnormals(operand):
 
 @pytest.mark.parametrize("name", GEOMETRIES)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@for_hopper
 def test_convolutions_with_opposite_scales(name, layout):
     ours, stock, (x, weight, grad) = images(name)
     x[:, ::7] *= 1e9
@@ -131,12 +110,14 @@ def test_convolutions_with_opposite_scales(name, layout):
 @pytest.mark.parametrize("name", GEOMETRIES)
 @pytest.mark.parametrize("operand", [0, 2])
 @pytest.mark.parametrize("value", [torch.inf, torch.nan, 1e30])
+@for_hopper
 def test_an_extreme_pixel_reaches_only_its_own_windows(name, operand, value):
     ours, stock, operands = images(name)
     operands[operand][1, 2, 3, 4] = value
     assert_each_is_right(ours, stock, operands)
 
 
+@for_linear
 def test_a_sum_that_is_made_again_gets_its_epilogue():
     x, weight, grad = (each.cuda() for each in matrices(*SIZES[0]))
     x[:, ::64] *= 1e12
@@ -153,12 +134,13 @@ def test_a_sum_that_is_made_again_gets_its_epilogue():
 
     with xpufuse.record() as calls:
         results = three_passes(ours, x, weight, grad)
-    assert [call.implementation for call in calls] == ["split", "split"]
+    assert [call.implementation for call in calls] == [split_products.split_kernel()] * 2
     exact = three_passes(stock, x.double(), weight.double(), grad.double())
     for result, expected, dim in zip(results, exact, (1, 1, 0), strict=True):
         assert ((result - expected).norm(dim=dim) <= 2e-6 * expected.norm(dim=dim)).all()
 
 
+@for_hopper
 def test_a_step_inside_the_product():
     x, weight, grad = (each.cuda() for each in matrices(128, 512, 1024))
     x[::64] *= 1e12

@@ -1,9 +1,9 @@
-#include "cuda/gemm/plan.h"
-
 #include <algorithm>
 
 #include "common/shapes.h"
+#include "cuda/device/properties.h"
 #include "gpu/device/backend.h"
+#include "gpu/gemm/split_product.h"
 #include "xpufuse/conv2d.h"
 
 namespace xpufuse::gpu {
@@ -24,12 +24,12 @@ Plan plan_conv2d(const Stream& stream, const Conv2dProblem& problem) {
   const std::int64_t channels = problem.x[1];
   const std::int64_t taps = problem.weight[2] * problem.weight[3];
   const std::int64_t pixels = samples * height * width;
-  if (const char* reason =
-          cuda::why_not_split(stream, problem.dtype,
-                              {pixels, samples * problem.x[2] * problem.x[3],
-                               taps * round_up(channels, 32), taps * round_up(filters, 32)})) {
+  if (const char* reason = why_not_split(
+          problem.dtype, {pixels, samples * problem.x[2] * problem.x[3],
+                          taps * round_up(channels, 32), taps * round_up(filters, 32)})) {
     return {nullptr, reason};
   }
+  if (!cuda::runs_hopper_kernels(stream)) return {nullptr, "the kernel needs a Hopper GPU"};
   const double multiplications =
       static_cast<double>(pixels) * static_cast<double>(taps * channels * filters);
   // Any other image is copied first.

@@ -125,6 +125,8 @@ XPUFUSE_DEVICE std::uint32_t pack_pair(float first, float second) {
   }
 }
 
+inline constexpr bool kCopiesInBackground = true;
+
 XPUFUSE_DEVICE void copy_chunk(void* local, const void* global, bool is_present = true) {
   const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(local));
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),

@@ -2,6 +2,8 @@
 #include "cuda/gemm/gemm.h"
 #include "cuda/gemm/split_operand.h"
 #include "gpu/device/backend.h"
+#include "gpu/gemm/linear.h"
+#include "gpu/gemm/split_product.h"
 #include "xpufuse/linear.h"
 #include "xpufuse/multi_linear.h"
 
@@ -10,6 +12,13 @@ namespace {
 
 using cuda::Order;
 using cuda::View;
+
+// For the GPUs that are not Hopper.
+void multiply_on_tiles(const Stream& stream, const Tensor& left, const Tensor& right,
+                       const Epilogue& epilogue, const Tensor& out) {
+  XPUFUSE_KERNEL(split_product)(stream, left, right, epilogue, out);
+}
+using OnTiles = LinearKernels<multiply_on_tiles>;
 
 void multiply(const Stream& stream, Order order, Tensor raw, const cuda::SplitMatrix& split,
               const Epilogue& epilogue, const Tensor& out) {
@@ -44,6 +53,9 @@ void backward(const Stream& stream, const Tensor& x, const Tensor& weight, const
 
 void linear_forward(const Stream& stream, const Tensor& x, const Tensor& weight,
                     const Epilogue& epilogue, const Tensor& out) {
+  if (!cuda::runs_hopper_kernels(stream)) {
+    return OnTiles::linear_forward(stream, x, weight, epilogue, out);
+  }
   // Only the smaller operand takes a pass of its own.
   const bool split_x = x.shape[0] <= weight.shape[0];
   const auto smaller =
@@ -55,12 +67,18 @@ XPUFUSE_REGISTER(linear_forward);
 
 void linear_backward(const Stream& stream, const Tensor& x, const Tensor& weight,
                      const EpilogueGrad& grad, const Tensor& grad_x, const Tensor& grad_weight) {
+  if (!cuda::runs_hopper_kernels(stream)) {
+    return OnTiles::linear_backward(stream, x, weight, grad, grad_x, grad_weight);
+  }
   backward(stream, x, weight, grad, {grad_x}, {grad_weight});
 }
 XPUFUSE_REGISTER(linear_backward);
 
 void multi_linear_forward(const Stream& stream, const Tensor& x,
                           std::span<const Projection> projections) {
+  if (!cuda::runs_hopper_kernels(stream)) {
+    return OnTiles::multi_linear_forward(stream, x, projections);
+  }
   std::int64_t columns = 0;
   for (const Projection& each : projections) columns += each.weight.shape[0];
   // Splitting the weights is then the smaller pass, and x is only split in registers.
@@ -80,6 +98,9 @@ XPUFUSE_REGISTER(multi_linear_forward);
 void projections_backward(const Stream& stream, const Tensor& x,
                           std::span<const ProjectionGrad> projections, const Tensor& grad_x,
                           bool adds_to_weights) {
+  if (!cuda::runs_hopper_kernels(stream)) {
+    return OnTiles::projections_backward(stream, x, projections, grad_x, adds_to_weights);
+  }
   Epilogue earlier;
   for (const auto& [weight, grad_out, grad_weight, grad_bias] : projections) {
     backward(stream, x, weight, {.grad_out = grad_out, .grad_bias = grad_bias}, {grad_x, earlier},

@@ -62,6 +62,8 @@ XPUFUSE_DEVICE std::uint32_t pack_pair(float first, float second) {
 }
 
 // These GPUs hide the wait behind their other threads.
+inline constexpr bool kCopiesInBackground = false;
+
 XPUFUSE_DEVICE void copy_chunk(void* local, const void* global, bool is_present = true) {
   *static_cast<LocalChunk*>(local) = is_present ? chunk_at(global) : LocalChunk{};
 }

@@ -1,66 +1,52 @@
+#include "gpu/gemm/linear.h"
+
+#include "gpu/device/backend.h"
+#include "gpu/gemm/split_product.h"
+#include "sycl/device/context.h"
+#include "sycl/gemm/product.h"
 #include "xpufuse/linear.h"
 
-#include "common/projections.h"
-#include "common/workspace.h"
-#include "gpu/device/backend.h"
-#include "sycl/gemm/product.h"
-#include "xpufuse/epilogue.h"
-#include "xpufuse/multi_linear.h"
-
 namespace xpufuse::gpu {
-
-using xpu::multiply;
-using xpu::Pass;
-
 namespace {
+
+// The order of the sides does not matter, so a layer's three products get the same answer.
+bool takes_split_tiles(const Stream& stream, DType dtype, std::array<std::int64_t, 3> sides) {
+  const auto& [a, b, c] = sides;
+  if (!has_tiles(stream) || why_not_split(dtype, {a, b, c}) != nullptr) return false;
+  std::ranges::sort(sides);
+  // An operand's split copy is one allocation, with its padding.
+  if ((b + 128) * (c + 128) > xpu::kMostScratchBytes / size_of(dtype)) return false;
+  const bool is_large = a * b * c >= kFewestSplitMultiplications;
+  return stream.portable || (is_large && !xpu::Context::of(stream).options.tf32);
+}
 
 Plan plan_linear(const Stream& stream, const LinearProblem& problem) {
   const auto& [dtype, rows, in, out] = problem;
+  if (takes_split_tiles(stream, dtype, {rows, in, out})) return {kSplitTiles};
   return xpu::plan_product(stream, {rows * in, in * out, rows * out});
 }
 XPUFUSE_REGISTER(plan_linear);
 
-void linear_forward(const Stream& stream, const Tensor& x, const Tensor& weight,
-                    const Epilogue& epilogue, const Tensor& out) {
-  multiply(stream, {Pass::matmul, {x, weight.transposed(), out}}, epilogue);
+void multiply(const Stream& stream, const Tensor& left, const Tensor& right,
+              const Epilogue& epilogue, const Tensor& out) {
+  if (takes_split_tiles(stream, left.dtype, {left.shape[0], left.shape[1], right.shape[1]})) {
+    XPUFUSE_KERNEL(split_product)(stream, left, right, epilogue, out);
+    return;
+  }
+  const bool adds = epilogue.residual && epilogue.residual.data == out.data && !epilogue.bias &&
+                    !epilogue.pre_activation && epilogue.activation == Activation::none;
+  xpu::multiply(stream,
+                {.pass = xpu::Pass::matmul, .tensors = {left, right, out}, .adds_to_y = adds},
+                adds ? Epilogue{} : epilogue);
 }
+
+constexpr auto linear_forward = LinearKernels<multiply>::linear_forward;
 XPUFUSE_REGISTER(linear_forward);
-
-void linear_backward(const Stream& stream, const Tensor& x, const Tensor& weight,
-                     const EpilogueGrad& grad, const Tensor& grad_x, const Tensor& grad_weight) {
-  const TemporaryTensor grad_z = gradient_of_product(stream, grad);
-  if (grad_x) multiply(stream, {Pass::matmul, {grad_z.view, weight, grad_x}});
-  if (grad_weight) multiply(stream, {Pass::matmul, {grad_z.view.transposed(), x, grad_weight}});
-}
+constexpr auto linear_backward = LinearKernels<multiply>::linear_backward;
 XPUFUSE_REGISTER(linear_backward);
-
-void multi_linear_forward(const Stream& stream, const Tensor& x,
-                          std::span<const Projection> projections) {
-  for (const auto& [weight, bias, out] : projections) {
-    XPUFUSE_KERNEL(linear_forward)(stream, x, weight, {.bias = bias}, out);
-  }
-}
+constexpr auto multi_linear_forward = LinearKernels<multiply>::multi_linear_forward;
 XPUFUSE_REGISTER(multi_linear_forward);
-
-void projections_backward(const Stream& stream, const Tensor& x,
-                          std::span<const ProjectionGrad> projections, const Tensor& grad_x,
-                          bool adds_to_weights) {
-  bool started = false;
-  for (const auto& [weight, grad_out, grad_weight, grad_bias] : projections) {
-    if (grad_bias)
-      XPUFUSE_KERNEL(epilogue_backward)(stream, {.grad_out = grad_out, .grad_bias = grad_bias}, {});
-    if (grad_x) {
-      multiply(stream,
-               {.pass = Pass::matmul, .tensors = {grad_out, weight, grad_x}, .adds_to_y = started});
-    }
-    if (grad_weight) {
-      multiply(stream, {.pass = Pass::matmul,
-                        .tensors = {grad_out.transposed(), x, grad_weight},
-                        .adds_to_y = adds_to_weights});
-    }
-    started = true;
-  }
-}
+constexpr auto projections_backward = LinearKernels<multiply>::projections_backward;
 XPUFUSE_REGISTER(projections_backward);
 
 }  // namespace

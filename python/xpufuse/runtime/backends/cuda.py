@@ -14,11 +14,9 @@ from torch import Tensor
 from xpufuse.errors import FallbackWarning
 from xpufuse.runtime import torch_internals
 from xpufuse.runtime.backends.base import Hardware, Plan
-from xpufuse.runtime.backends.gpu import GpuBackend
+from xpufuse.runtime.backends.gpu import SPLIT_KERNELS, GpuBackend
 from xpufuse.runtime.recorder import setting, unrecorded
-from xpufuse.switches import switches
 
-SPLIT_OFF = "split_fp32 is off"
 TF32_FASTER = "TF32 is allowed, and faster"
 
 
@@ -86,12 +84,10 @@ class CudaBackend(GpuBackend):
         return pays and self.review("conv", plan)[1] is TF32_FASTER
 
     def review(self, operator: str, plan: Plan) -> Plan:
-        kernel, objection = plan
-        if kernel != "split":
-            return plan
-        if not switches.split_fp32:
-            return None, SPLIT_OFF
-        return kernel, objection or (TF32_FASTER if _allows_tf32(operator) else None)
+        kernel, objection = super().review(operator, plan)
+        if kernel in SPLIT_KERNELS and not objection and _allows_tf32(operator):
+            return kernel, TF32_FASTER
+        return kernel, objection
 
 
 def _driver_version() -> str:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from xpufuse.runtime import torch_internals
-from xpufuse.runtime.backends.base import Backend
+from xpufuse.runtime.backends.base import Backend, Plan
 from xpufuse.runtime.recorder import setting
 from xpufuse.switches import switches
+
+SPLIT_KERNELS = "split", "split_tiles"
 
 
 class GpuBackend(Backend):
@@ -32,6 +34,10 @@ class GpuBackend(Backend):
     @abstractmethod
     def make_stream(self, device_index: int, queue: int, allocate: object) -> object:
         """A native stream. `allocate(bytes)` gives it a tensor as workspace."""
+
+    def review(self, operator: str, plan: Plan) -> Plan:
+        is_off = plan[0] in SPLIT_KERNELS and not switches.split_fp32
+        return (None, "split_fp32 is off") if is_off else plan
 
     def stream(self, tensor: Tensor) -> object:
         place = tensor.get_device(), self.current_queue(tensor.device)
