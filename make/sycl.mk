@@ -33,9 +33,9 @@ $(SYCL)/installed: $(NATIVE_SOURCES) make/sycl.mk | sycl-toolchain
 		$(DEFINE)XPUFUSE_TESTS=ON $(DEFINE)XPUFUSE_RELOCATABLE=OFF
 	@touch $@
 
-# CI has no time for it.
+# CI has no time for it. It shares its build folder with sycl-build, which must then configure again.
 test-wheel-xpu: sycl-toolchain $(VENV)/auditwheel.installed ## Train from a wheel with the Intel back end, without a compiler
-	rm -rf $(SYCL)/wheel
+	rm -rf $(SYCL)/wheel $(SYCL)/installed
 	$(SYCL_PIP) wheel --wheel-dir $(SYCL)/wheel . $(IN_SYCL_BUILD) $(DEFINE)XPUFUSE_RELOCATABLE=ON
 	$(PY) scripts/try_xpu_wheel.py $(SYCL)/wheel/*.whl
 

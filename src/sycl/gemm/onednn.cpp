@@ -24,6 +24,7 @@ Library load_library() {
   // libdnnl would look for TBB only in its own folder, and we also look in torch's.
   dlopen("libtbb.so.12", RTLD_NOW);
   void* library = dlopen(path.c_str(), RTLD_NOW);
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread.
   if (library == nullptr) return {.error = dlerror()};
   // Its name is the same for every runtime, and another one must not get our queue.
   void* onednn = dlopen("libdnnl.so.3", RTLD_NOW | RTLD_NOLOAD);
