@@ -31,3 +31,11 @@ def test_healthy_kernels_are_not_judged_wrong(target, family):
 )
 def test_a_spoiled_kernel_is_declined(target, fault, outcome):
     trials.check_spoiled(target, "linear", fault, outcome)
+
+
+def test_the_split_product_has_its_arithmetic_probed():
+    x = torch.zeros(64, 64)
+    with xpufuse.portable_kernels(), trials.all_tied(), xpufuse.record() as calls:
+        xpufuse.functional.linear(x, x)
+    assert calls[0].implementation == "split_tiles"
+    assert trials.verdicts()["split_tiles: its arithmetic, portable"].outcome == "ours"
