@@ -10,7 +10,7 @@
 namespace xpufuse::gpu::XPUFUSE_TILES {
 namespace {
 
-// A work-group's block of the result, and how it steps through the sums.
+// A work-group makes so many outputs of a block of rows, `depth` terms in a step.
 constexpr int kOutputs = 128;
 struct Shape {
   int rows, depth;
@@ -18,6 +18,8 @@ struct Shape {
 };
 constexpr Shape kFewRows{32, 128, 4};
 constexpr Shape kManyRows{128, 64, 2};
+// Two short blocks, which each dequantize the weight, take about as long as a tall one.
+constexpr int kMostFewRows = 2 * kFewRows.rows;
 
 // So many blocks of rows take the weight in turn, while the cache holds them.
 constexpr int kBlocksInBand = 8;
@@ -66,7 +68,7 @@ struct Multiply {
   [[nodiscard]] XPUFUSE_DEVICE Place place_of(unsigned id) const {
     const unsigned block = id % (row_blocks * output_blocks);
     const unsigned first = block / (kBlocksInBand * output_blocks) * kBlocksInBand;
-    const unsigned height = smaller<unsigned>(row_blocks - first, kBlocksInBand);
+    const auto height = smaller<unsigned>(row_blocks - first, kBlocksInBand);
     const unsigned in_band = block - first * output_blocks;
     return {Index{first + in_band % height} * kRows, static_cast<int>(in_band / height * kOutputs),
             static_cast<int>(id / (row_blocks * output_blocks))};
@@ -202,8 +204,8 @@ struct Multiply {
 #pragma unroll
       for (int i = 0; i < kOutputsOfItem; ++i)
         values[i] = sums[i / kRowsOfItem][i % kRowsOfItem][c];
-      Together<float, kOutputsOfItem>::write(
-          to + tile_column(group, c) * kSumPitch + first_output(group), values);
+      const int at = tile_column(group, c) * kSumPitch + first_output(group);
+      Together<float, kOutputsOfItem>::write(to + at, values);
     }
   }
 };
@@ -239,7 +241,7 @@ void launch_product(const Stream& stream, const TiledProduct& job) {
 
 template <Quantization kKind, DType kDType, bool kBackward>
 void launch_in_shape(const Stream& stream, const TiledProduct& job) {
-  (job.product.out.shape[0] <= 2 * kFewRows.rows
+  (job.product.out.shape[0] <= kMostFewRows
        ? launch_product<kKind, kDType, kBackward, kFewRows>
        : launch_product<kKind, kDType, kBackward, kManyRows>)(stream, job);
 }

@@ -15,7 +15,7 @@ struct TileOutput {
   int outputs;
 
   // The sums are in local memory, kPitch apart, and are overwritten.
-  template <int kPitch>
+  template <Index kPitch>
   XPUFUSE_DEVICE void write(float* sums, int slice, Index first_row, int output) const {
     const auto count = static_cast<int>(smaller<Index>(rows - first_row, kTileSide));
     const Index first = first_row * outputs + output;
@@ -55,7 +55,7 @@ struct TileOutput {
   static XPUFUSE_DEVICE Elements typed(Elements tensor) { return {tensor.data, kDType}; }
 
   // A few rows at a time, since every activation is compiled for each.
-  template <int kPitch>
+  template <Index kPitch>
   XPUFUSE_DEVICE void activate(float* sums, int count, Index first, float bias) const {
 #pragma unroll 1
     for (int row = 0; row < count; row += kVectorWidth) {

@@ -47,6 +47,7 @@ class WeightTiles {
   static_assert(kScales <= kOutputs * kVectorWidth, "a work-item brings one quad of scales");
   // A lane that has whole rows has no registers for the addresses of a whole block's tiles.
   static constexpr bool kIsRolled = kLanesInRow == 1;
+  static constexpr int kUnrolled = kIsRolled ? 1 : kDepth / kTileSide;
   using CodeCopy = BlockCopy<kRows / kPanelRows, kPanelWords / kVectorWidth, kOutputs>;
 
  public:
@@ -117,7 +118,8 @@ class WeightTiles {
   static XPUFUSE_DEVICE void copy_next_codes(const WorkGroup& group, Cursor& cursor,
                                              std::uint32_t* to) {
     cursor.codes.start(group, [&](int panel, int chunk) {
-      return to + panel * kPanelWords + chunk * kVectorWidth;
+      const int at = panel * kPanelWords + chunk * kVectorWidth;
+      return to + at;
     });
     kBackward ? cursor.codes.move_down() : cursor.codes.move_right();
   }
@@ -154,7 +156,7 @@ class WeightTiles {
                                const Meanwhile& meanwhile) const {
     if constexpr (kIsRolled) meanwhile();
     Scaling scaling{};  // NOLINT(misc-const-correctness): only forward writes it.
-#pragma unroll(kIsRolled ? 1 : kDepth / kTileSide)
+#pragma unroll kUnrolled
     for (int depth = 0; depth < kDepth; depth += kTileSide) {
       if constexpr (kBackward) {
         visit(of_columns(group, block, depth), depth);
