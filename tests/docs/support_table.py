@@ -145,6 +145,7 @@ def _first_choice(backend, call, dtype):
         mock.patch.dict(recording.listeners, {"table": stop}),
         # What a CPU declines depends on the processor, and the page must not.
         xpufuse.force_kernels(is_cpu),
+        xpufuse.measure_kernels(False),
         suppress(_Chosen),
     ):
         call(lambda *sizes: torch.empty(sizes, dtype=dtype, device=device))

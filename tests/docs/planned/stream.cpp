@@ -4,6 +4,7 @@
 #include "cuda/device/properties.h"
 #include "gpu/device/backend.h"
 #include "gpu/device/matrix_units.h"
+#include "sycl/gemm/product.h"
 
 namespace xpufuse {
 namespace {
@@ -23,6 +24,11 @@ const cuda::Device& cuda::device_of(const Stream& stream) {
 
 // The Intel GPU has XMX, and the NVIDIA ones are from sm_80 on.
 bool gpu::has_tiles(const Stream& /*stream*/) { return true; }
+
+// It has oneDNN too, and the table's operands are far from too large for that.
+Plan xpu::plan_product(const Stream& /*stream*/, std::initializer_list<std::int64_t> /*elements*/) {
+  return {"onednn"};
+}
 
 extern "C" [[gnu::visibility("default")]] const Stream* planned_stream(int architecture) {
   static NoMemory workspace;
