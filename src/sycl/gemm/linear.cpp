@@ -3,6 +3,7 @@
 #include "gpu/device/backend.h"
 #include "gpu/gemm/split_product.h"
 #include "sycl/device/context.h"
+#include "sycl/gemm/onednn.h"
 #include "sycl/gemm/product.h"
 #include "xpufuse/linear.h"
 
@@ -10,14 +11,15 @@ namespace xpufuse::gpu {
 namespace {
 
 // The order of the sides does not matter, so a layer's three products get the same answer.
-bool takes_split_tiles(const Stream& stream, DType dtype, std::array<std::int64_t, 3> sides) {
+bool takes_split_tiles(const Stream& stream, DType dtype, std::array<std::int64_t, 3> sides,
+                       bool if_possible = false) {
   const auto& [a, b, c] = sides;
   if (!has_tiles(stream) || why_not_split(dtype, {a, b, c}) != nullptr) return false;
   std::ranges::sort(sides);
   // An operand's split copy is one allocation, with its padding.
   if ((b + 128) * (c + 128) > xpu::kMostScratchBytes / size_of(dtype)) return false;
   const bool is_large = a * b * c >= kFewestSplitMultiplications;
-  return stream.portable || (is_large && !xpu::Context::of(stream).options.tf32);
+  return if_possible || stream.portable || (is_large && !xpu::Context::of(stream).options.tf32);
 }
 
 Plan plan_linear(const Stream& stream, const LinearProblem& problem) {
@@ -29,7 +31,10 @@ XPUFUSE_REGISTER(plan_linear);
 
 void multiply(const Stream& stream, const Tensor& left, const Tensor& right,
               const Epilogue& epilogue, const Tensor& out) {
-  if (takes_split_tiles(stream, left.dtype, {left.shape[0], left.shape[1], right.shape[1]})) {
+  // A plan for a large product also covers small ones, such as a last chunk or an adapter's.
+  const bool lacks_onednn = xpu::Context::of(stream).onednn->objection() != nullptr;
+  if (takes_split_tiles(stream, left.dtype, {left.shape[0], left.shape[1], right.shape[1]},
+                        lacks_onednn)) {
     XPUFUSE_KERNEL(split_product)(stream, left, right, epilogue, out);
     return;
   }
