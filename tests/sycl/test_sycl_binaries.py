@@ -13,32 +13,57 @@ from xpufuse.runtime.backends.sycl_library import chosen_build
 LIBRARY = chosen_build().library
 SPIRV_START = re.compile(rb"\x03\x02\x23\x07\x00[\x00-\x06]\x01\x00")
 OP_CAPABILITY, KERNEL, FLOAT64 = 2 << 16 | 17, 6, 10
+TILES = {"xmx8": ("dg2", "ats-m150", "arl-h"), "xmx16": ("pvc", "lnl-m", "bmg", "ptl")}
+ARCHIVED = re.compile(rb"64\.([\w.-]+)/ +0 +0 +0 +644 +(\d+) *`\n")
+
+
+def records_in(binary):
+    found = re.findall(rb"- name: +(\S*Launched\S*)\n((?: {4}.*\n)+)", binary)
+    return {name.decode(): record.decode() for name, record in found if b"execution_env" in record}
+
+
+def belongs_on(gpu, kernel):
+    if "LaunchedOnTiles" not in kernel:
+        return True
+    return any(f"{len(tiles)}{tiles}" in kernel and gpu in TILES[tiles] for tiles in TILES)
 
 
 @pytest.fixture(scope="module")
 def kernels():
-    """For each name in ocloc's archives, what its binaries record about each of our kernels."""
-    data = LIBRARY.read_bytes()
-    found = defaultdict(dict)
-    for member in re.finditer(rb"64\.([\w.-]+)/ +0 +0 +0 +644 +(\d+) *`\n", data):
-        binary = data[member.end() : member.end() + int(member[2])]
-        records = re.findall(rb"- name: +(\S*Launched\S*)\n((?: {4}.*\n)+)", binary)
-        for name, record in records:
-            if b"execution_env" in record:
-                found[member[1].decode()][name.decode()] = record.decode()
-    return found
+    """For each GPU, what its binaries record about each of our kernels."""
+    data, gpus = LIBRARY.read_bytes(), chosen_build().gpus
+    archived = defaultdict(dict)
+    for member in ARCHIVED.finditer(data):
+        archived[member[1].decode()] |= records_in(data[member.end() :][: int(member[2])])
+    # What is compiled for a single GPU is in no archive.
+    alone = records_in(data).items()
+    alone = [each for each in alone if not any(each[0] in some for some in archived.values())]
+    return {
+        gpu: archived[gpu]
+        | archived[versions[0]]
+        | {name: record for name, record in alone if belongs_on(gpu, name)}
+        for gpu, versions in gpus.items()
+    }
 
 
 def test_every_gpu_has_every_kernel(kernels):
-    gpus = chosen_build().gpus
     wanted = os.environ.get("SYCL_GPUS") or "dg2,ats-m150,pvc,mtl,lnl-m,bmg,arl-h,ptl"
-    assert set(gpus) == set(wanted.split(","))
+    assert set(kernels) == set(wanted.split(","))
     # The host's side of the library lists the kernels that it launches.
-    launched = set(re.findall(rb"\0(_ZTSN7xpufuse3gpu8Launched\w+)(?=\0)", LIBRARY.read_bytes()))
-    assert launched
-    for gpu, versions in gpus.items():
-        built = kernels.get(gpu) or kernels[versions[0]]
-        assert {name.encode() for name in built} == launched, gpu
+    listed = re.findall(rb"\0(_ZTSN7xpufuse3gpu\w*Launched\w+)(?=\0)", LIBRARY.read_bytes())
+    assert listed
+    for gpu, built in kernels.items():
+        assert set(built) == {name for name in map(bytes.decode, listed) if belongs_on(gpu, name)}
+
+
+def test_the_kernels_on_tiles_use_the_matrix_units(kernels):
+    checked = 0
+    for gpu, records in kernels.items():
+        for name, record in records.items():
+            if "LaunchedOnTiles" in name and "SplitBeforehand" not in name:
+                assert re.search(r"has_dpas: +true", record), f"{gpu}: {name}"
+                checked += 1
+    assert checked or not {gpu for gpus in TILES.values() for gpu in gpus} & set(kernels)
 
 
 def test_no_kernel_spills_or_needs_private_memory(kernels):

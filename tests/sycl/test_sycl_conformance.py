@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+import xpufuse
 from xpufuse.testing.conformance import checks
 
 # At this size the product is PyTorch's own, which on a CPU takes minutes or 38 GB.
@@ -17,3 +18,11 @@ def test_check(target, check):
     if check.name in NOT_OUR_PRODUCTS:
         pytest.skip("a product of over 2^31 elements goes to PyTorch")
     check.run(target)
+
+
+@pytest.mark.parametrize("check", CHECKS[:: min(STRIDE, 2)], ids=lambda check: check.name)
+def test_check_on_plain_tiles(target, check):
+    if check.large:
+        pytest.skip("the plain tiles would take hours")
+    with xpufuse.portable_kernels():
+        check.run(target)

@@ -4,6 +4,7 @@
 #include "cuda/device/properties.h"
 #include "gpu/device/backend.h"
 #include "gpu/device/matrix_units.h"
+#include "sycl/device/context.h"
 #include "sycl/gemm/product.h"
 
 namespace xpufuse {
@@ -32,8 +33,9 @@ Plan xpu::plan_product(const Stream& /*stream*/, std::initializer_list<std::int6
 
 extern "C" [[gnu::visibility("default")]] const Stream* planned_stream(int architecture) {
   static NoMemory workspace;
+  static const xpu::Context context{gpu::backend};
   static Stream stream;
-  stream = {.backend = &gpu::backend, .workspace = &workspace, .device = architecture};
+  stream = {.backend = &context, .workspace = &workspace, .device = architecture};
   return &stream;
 }
 

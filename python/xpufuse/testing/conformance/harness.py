@@ -184,6 +184,9 @@ def fused_kernel_set_aside(target: Target, problem: Problem) -> Iterator[None]:
         return
     with record() as calls:
         problem.fused(problem.sample(target.device))
+        # 16-bit products may have another kernel.
+        with torch.autocast(target.device_type, torch.bfloat16):
+            problem.fused(problem.sample(target.device))
     retired = backend.retired
     fused = {(call.operator, call.implementation) for call in calls if "fused" not in call.declined}
     backend.retired = retired | fused
