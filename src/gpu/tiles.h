@@ -46,8 +46,8 @@ XPUFUSE_DEVICE LeftTile as_left(const SumTile& sums) {
 #pragma unroll
   for (int r = 0; r < kRowsOfItem; ++r) {
 #pragma unroll
-    for (int pair = 0; pair < kColumnsOfItem / 2; ++pair) {
-      left[r][pair] = pack_pair<kDType>(sums[r][2 * pair], sums[r][2 * pair + 1]);
+    for (int c = 0; c < kColumnsOfItem; c += 2) {
+      left[r][c / 2] = pack_pair<kDType>(sums[r][c], sums[r][c + 1]);
     }
   }
   return left;

@@ -14,6 +14,7 @@ LIBRARY = chosen_build().library
 SPIRV_START = re.compile(rb"\x03\x02\x23\x07\x00[\x00-\x06]\x01\x00")
 OP_CAPABILITY, KERNEL, FLOAT64 = 2 << 16 | 17, 6, 10
 TILES = {"xmx8": ("dg2", "ats-m150", "arl-h"), "xmx16": ("pvc", "lnl-m", "bmg", "ptl")}
+WITHOUT_PRODUCTS = "SplitBeforehand", "Summarize", "MergeSplits"
 ARCHIVED = re.compile(rb"64\.([\w.-]+)/ +0 +0 +0 +644 +(\d+) *`\n")
 
 
@@ -60,7 +61,7 @@ def test_the_kernels_on_tiles_use_the_matrix_units(kernels):
     checked = 0
     for gpu, records in kernels.items():
         for name, record in records.items():
-            if "LaunchedOnTiles" in name and "SplitBeforehand" not in name:
+            if "LaunchedOnTiles" in name and not any(each in name for each in WITHOUT_PRODUCTS):
                 assert re.search(r"has_dpas: +true", record), f"{gpu}: {name}"
                 checked += 1
     assert checked or not {gpu for gpus in TILES.values() for gpu in gpus} & set(kernels)

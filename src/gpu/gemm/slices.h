@@ -17,7 +17,7 @@ constexpr std::int64_t blocks_in_a_slice(std::int64_t tiles, std::int64_t blocks
     return rounds * (length + 2) + (slices > 1 ? 3 + 3 * rounds : 0);
   };
   std::int64_t best = blocks;
-  for (int rounds = 1; rounds <= 4; ++rounds) {
+  for (std::int64_t rounds = 1; rounds <= 4; ++rounds) {
     const std::int64_t slices = std::max<std::int64_t>(rounds * resident / tiles, 1);
     if (cost(ceil_div(blocks, slices)) < cost(best)) best = ceil_div(blocks, slices);
   }

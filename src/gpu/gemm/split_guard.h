@@ -68,35 +68,39 @@ struct Recount {
   XPUFUSE_DEVICE void mend(const WorkGroup& group, int first_line, SumSet doubtful,
                            LineSums& sums) const {
     // A long sum waits for memory, so if few lanes have doubts, all lanes help each in turn.
-    constexpr float kFewLanes = kSubGroupSize / 4;
+    constexpr float kFewLanes = kSubGroupSize / 4.0F;
     const bool helps = group.sub_group_sum(doubtful == 0 ? 0 : 1) <= kFewLanes;
     while (in_any_lane(group, doubtful != 0)) {
       const float last = group.sub_group_max(doubtful == 0 ? 0 : static_cast<float>(group.lane()));
       const int owner = helps ? static_cast<int>(last) : group.lane();
       const SumSet replaced = owner == group.lane() ? doubtful : 0;
       doubtful &= ~replaced;
-      for_each_sum([&](int j, int c, SumSet bit) {
-        if ((replaced & bit) != 0) sums[j][c] = 0;
-      });
-      const int line = group.shuffle(first_line, owner);
-      const int column = first_column + group.shuffle(tile_column(group, 0), owner);
-      const int stride = helps ? kSubGroupSize : 1;
-      // In runs, which keeps a long sum as accurate as the others.
-      for (Index start = first; start < end; start += kRun * stride) {
-        const auto stop = static_cast<int>(smaller<Index>(start + kRun * stride, end));
-        const LineSums run =
-            sum(group, line, column, static_cast<int>(start) + (helps ? group.lane() : 0), stop,
-                stride);
-        for_each_sum([&](int j, int c, SumSet bit) {
-          const float total = helps ? group.sub_group_sum(run[j][c]) : run[j][c];
-          if ((replaced & bit) != 0) sums[j][c] += total;
-        });
-      }
+      replace(group, first_line, owner, helps, replaced, sums);
     }
   }
 
  private:
   static constexpr Index kRun = 64;
+
+  XPUFUSE_DEVICE void replace(const WorkGroup& group, int first_line, int owner, bool helps,
+                              SumSet replaced, LineSums& sums) const {
+    for_each_sum([&](int j, int c, SumSet bit) {
+      if ((replaced & bit) != 0) sums[j][c] = 0;
+    });
+    const int line = group.shuffle(first_line, owner);
+    const int column = first_column + group.shuffle(tile_column(group, 0), owner);
+    const int stride = helps ? kSubGroupSize : 1;
+    // In runs, which keeps a long sum as accurate as the others.
+    for (Index start = first; start < end; start += kRun * stride) {
+      const auto stop = static_cast<int>(smaller<Index>(start + kRun * stride, end));
+      const LineSums run = sum(group, line, column,
+                               static_cast<int>(start) + (helps ? group.lane() : 0), stop, stride);
+      for_each_sum([&](int j, int c, SumSet bit) {
+        const float total = helps ? group.sub_group_sum(run[j][c]) : run[j][c];
+        if ((replaced & bit) != 0) sums[j][c] += total;
+      });
+    }
+  }
 
   [[nodiscard]] XPUFUSE_DEVICE LineSums sum(const WorkGroup& group, int line, int column, int start,
                                             int stop, int stride) const {

@@ -25,7 +25,7 @@ struct Output {
     const std::array all{floats(out), floats(epilogue.bias), floats(epilogue.residual),
                          floats(epilogue.pre_activation)};
     const bool is_regular =
-        out.width() % kOwnLines == 0 && std::ranges::all_of(all, [](float* at) {
+        out.width() % kOwnLines == 0 && std::ranges::all_of(all, [](const float* at) {
           return reinterpret_cast<std::uintptr_t>(at) % sizeof(ForLines<float>) == 0;
         });
     const bool is_bare = !epilogue.bias && !epilogue.residual && !epilogue.pre_activation &&

@@ -1,182 +1,16 @@
-// The right operand goes from memory into registers, where it is split. Its lines are the tiles'
-// rows. The left one, which every sub-group needs, is split beforehand and comes through local
-// memory as the tiles' columns.
+// The right operand is split in registers as it is loaded, and its lines are the tiles' rows. The
+// left one, which every sub-group needs, is split beforehand, and its lines are the tiles' columns.
 #include "common/workspace.h"
 #include "gpu/gemm/slices.h"
+#include "gpu/gemm/split_operand.h"
 #include "gpu/gemm/split_output.h"
 #include "gpu/gemm/split_product.h"
+#include "gpu/gemm/split_stage.h"
 
 namespace xpufuse::gpu::XPUFUSE_TILES {
 namespace {
 
-constexpr DType kPart = DType::float16;
-
-XPUFUSE_DEVICE float largest_in_line(const WorkGroup& group, float value) {
-  return across_row(group, value, [](float a, float b) { return maximum(a, b); });
-}
-XPUFUSE_DEVICE float total_in_line(const WorkGroup& group, float value) {
-  return across_row(group, value, [](float a, float b) { return a + b; });
-}
-
-template <bool kAlongLines>
-struct SplitBeforehand {
-  static constexpr int kSubGroups = kGroupLines / kSubGroupSize;
-  static constexpr int kResidentGroups = 4;
-  static constexpr int kLocalBytes = 2 * SplitOperand::Local::size(kGroupLines);
-  Operand from;
-  SplitOperand to;
-
-  XPUFUSE_DEVICE void operator()(const WorkGroup& group) const {
-    const int tiles = to.padded_lines / kGroupLines;
-    const int block = static_cast<int>(group.id() / tiles);
-    const int first_line = static_cast<int>(group.id() % tiles) * kGroupLines;
-    const int own = first_own_line(group);
-    const Block values = from.load<kAlongLines>(group, first_line + own, block);
-    const SplitOperand::Local local{reinterpret_cast<std::uint16_t*>(group.local())};
-    SplitBlock split;
-#pragma unroll
-    for (int j = 0; j < kOwnLines; ++j) {
-      const auto magnitudes = Magnitudes::of(values[j]);
-      const float largest = largest_in_line(group, magnitudes.largest);
-      const auto scale = LineScale::of(largest);
-      const bool is_lossy = largest_in_line(group, scale.loses_bits(magnitudes) ? 1 : 0) > 0;
-      const float unit = largest == 0 ? 0 : scale.unit();
-      if (group.lane() % kLanesInRow == 0) {
-        to.units[to.index(block, first_line + own + j)] = is_lossy ? -unit : unit;
-      }
-      split.set_line(j, values[j], scale.scale());
-#pragma unroll
-      for (int v = 0; v < kOwnDepth; v += 2) {
-        const int column = v / kColumnsOfItem * kTileSide + tile_column(group, v % kColumnsOfItem);
-        const auto word_at = [&](int first) {
-          return reinterpret_cast<LocalWord*>(local.data + local.offset(own + j, first + column));
-        };
-        *word_at(0) = SplitBlock::word(split.high, j, v);
-        *word_at(kBlock) = SplitBlock::word(split.low, j, v);
-      }
-    }
-    group.barrier();
-    to.for_each_chunk<kGroupLines>(group, local, block, first_line, [](auto* near, auto* far) {
-      Vectors::store({far}, 0, Vectors::convert({}, Vectors::load({near}, 0)));
-    });
-  }
-};
-
-// As many as leave a work-item registers for two blocks of its lines.
-constexpr int kColumns = kLanesInRow > 1 ? 128 : 64;
-constexpr int kColumnTiles = kColumns / kTileSide;
-constexpr int kTilesAtOnce = kLanesInRow > 1 ? 2 : 1;
 constexpr int kResidentTiles = 2;
-
-// One block of the columns.
-struct Stage {
-  std::array<std::uint16_t, SplitOperand::Local::size(kColumns)> parts;
-  std::array<float, kColumns> units;
-
-  [[nodiscard]] XPUFUSE_DEVICE SplitOperand::Local matrix() { return {parts.data()}; }
-
-  // Adds a block's products to the sums, in ordinary arithmetic: matrix units may truncate.
-  XPUFUSE_DEVICE void add(const WorkGroup& group, int tile,
-                          const std::array<SumTile, kOwnTiles>& products, LineSums& sums) const {
-    for_each_sum([&](int j, int c, SumSet /*bit*/) {
-      const float unit = __builtin_fabsf(units[tile * kTileSide + tile_column(group, c)]);
-      sums[j][c] = std::fma(products[j / kRowsOfItem][j % kRowsOfItem][c], unit, sums[j][c]);
-    });
-  }
-
-  XPUFUSE_DEVICE void multiply(const WorkGroup& group, const SplitBlock& split, int tile,
-                               LineSums& sums) {
-    std::array<SumTile, kOwnTiles> products{};
-    std::array<RightTile<kPart>, kSteps> high;
-    // The small terms first, so that they are not rounded beside the large ones.
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      high[step] = load_right<kPart>(group, matrix(), tile * kTileSide, step * kTileSide);
-      const auto low =
-          load_right<kPart>(group, matrix(), tile * kTileSide, kBlock + step * kTileSide);
-#pragma unroll
-      for (int t = 0; t < kOwnTiles; ++t) multiply_add(products[t], split.low[t][step], high[step]);
-#pragma unroll
-      for (int t = 0; t < kOwnTiles; ++t) multiply_add(products[t], split.high[t][step], low);
-    }
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      // With eight lanes a right tile takes too many registers to keep.
-      if (kTileRows == 8)
-        high[step] = load_right<kPart>(group, matrix(), tile * kTileSide, step * kTileSide);
-#pragma unroll
-      for (int t = 0; t < kOwnTiles; ++t)
-        multiply_add(products[t], split.high[t][step], high[step]);
-    }
-    add(group, tile, products, sums);
-  }
-
-  // The products of the high parts, which must have lost their signs.
-  XPUFUSE_DEVICE LineSums magnitudes(const WorkGroup& group, const SplitBlock& split, int tile) {
-    std::array<SumTile, kOwnTiles> products{};
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const auto high = load_right<kPart>(group, matrix(), tile * kTileSide, step * kTileSide);
-#pragma unroll
-      for (int t = 0; t < kOwnTiles; ++t) multiply_add(products[t], split.high[t][step], high);
-    }
-    LineSums sums{};
-    add(group, tile, products, sums);
-    return sums;
-  }
-
-  XPUFUSE_DEVICE void drop_signs(const WorkGroup& group, SplitBlock& split) {
-    constexpr std::uint32_t kMagnitudes = 0x7FFF7FFF;
-    for (int at = item_of(group); at < kColumns * kBlock / 2; at += kGroupLines) {
-      const int offset = SplitOperand::Local::offset(at / (kBlock / 2), at % (kBlock / 2) * 2);
-      *reinterpret_cast<LocalWord*>(parts.data() + offset) &= kMagnitudes;
-    }
-#pragma unroll
-    for (int j = 0; j < kOwnLines; ++j) {
-#pragma unroll
-      for (int v = 0; v < kOwnDepth; v += 2) SplitBlock::word(split.high, j, v) &= kMagnitudes;
-    }
-  }
-};
-
-struct Task {
-  int first_line, first_column, slice, first_block, end_block;
-};
-
-// The products need every register, so what they do not read waits here.
-struct alignas(16) Shared {
-  std::array<Stage, 2> stages;
-  std::array<ColumnUnits, kColumns> columns;
-  ForLines<std::array<RunningLine, kGroupLines>> lines;  // Each work-item's own.
-  std::array<std::array<std::uint16_t, kGroupLines>, kColumnTiles> doubts;
-  Task task;
-
-  [[nodiscard]] XPUFUSE_DEVICE RunningLine& line(const WorkGroup& group, int j) {
-    return lines[j][item_of(group)];
-  }
-
-  // Those of a tile's sums, which still carry their lines' scales, that must be made again.
-  XPUFUSE_DEVICE SumSet doubtful(const WorkGroup& group, int tile, const SplitBlock& last,
-                                 const LineSums& sums) {
-    const auto is_safe = [&](int j, int c, float witness) {
-      const ColumnUnits column = columns[tile * kTileSide + tile_column(group, c)];
-      return witness >= line(group, j).least_safe(column) && std::isfinite(sums[j][c]);
-    };
-    bool are_safe = true;
-    for_each_sum([&](int j, int c, SumSet /*bit*/) {
-      are_safe &= is_safe(j, c, __builtin_fabsf(sums[j][c]));
-    });
-    if (!in_any_lane(group, !are_safe)) return 0;
-
-    // A sum can be small because its terms cancel. One block's magnitudes are a second witness.
-    const LineSums witnesses = stages[task.first_block % 2].magnitudes(group, last, tile);
-    SumSet found = 0;
-    for_each_sum([&](int j, int c, SumSet bit) {
-      if (!is_safe(j, c, maximum(__builtin_fabsf(sums[j][c]), witnesses[j][c]))) found |= bit;
-    });
-    return found;
-  }
-};
 
 struct Product {
   Operand lines, columns;
@@ -252,6 +86,12 @@ struct Multiply : Product {
     return split;
   }
 
+  XPUFUSE_DEVICE Block load_directly(const WorkGroup& group, const Task& task, int block) const {
+    const int own = task.first_line + first_own_line(group);
+    if (kCopiesInBackground) return lines.load_any(group, own, block);
+    return lines.load<kAlongLines>(group, own, block);
+  }
+
   XPUFUSE_DEVICE void operator()(const WorkGroup& group) const {
     auto& shared = *reinterpret_cast<Shared*>(group.local());
     auto* unsplit = reinterpret_cast<LocalBlock<kAlongLines>*>(&shared + 1);
@@ -278,10 +118,8 @@ struct Multiply : Product {
       group.barrier();
       Stage& stage = shared.stages[block & 1];
       const float unit = stage.units[item_of(group) % kColumns];
-      const int own_line = shared.task.first_line + first_own_line(group);
-      const Block values = is_copied(block)      ? unsplit[block & 1].load(group)
-                           : kCopiesInBackground ? lines.load_any(group, own_line, block)
-                                                 : lines.load<kAlongLines>(group, own_line, block);
+      const Block values = is_copied(block) ? unsplit[block & 1].load(group)
+                                            : load_directly(group, shared.task, block);
       if (block > task.first_block) start_loading(block - 1);
       split = split_up(group, values, task.end_block - 1 - block, shared, sums);
       column.add(unit);

@@ -1,7 +1,6 @@
 // The right tile and the product in ordinary arithmetic, for devices without matrix units.
+// tiles.h includes this after the layout that both implementations share.
 #pragma once
-
-#include "sycl/device/tiles.h"
 
 namespace xpufuse::gpu::XPUFUSE_TILES {
 

@@ -91,7 +91,7 @@ struct LaunchedOnTiles {
     struct alignas(64) Local {
       std::array<float, std::max<int>(Kernel::kLocalBytes / sizeof(float), 1)> floats;
     };
-    auto local = sycl::ext::oneapi::group_local_memory_for_overwrite<Local>(item.get_group());
+    const auto local = sycl::ext::oneapi::group_local_memory_for_overwrite<Local>(item.get_group());
     kernel(WorkGroup(item, first_group, local->floats.data()));
   }
 };

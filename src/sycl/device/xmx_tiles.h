@@ -1,13 +1,12 @@
 // The right tile and the product on XMX, which has a column of its result in each lane. So it makes
 // the transposed product: our right tile is its A, in two halves, and our left tile its B.
+// tiles.h includes this after the layout that both implementations share.
 #pragma once
 
 #include <sycl/ext/oneapi/bfloat16.hpp>
 #include <sycl/ext/oneapi/free_function_queries.hpp>
 #include <sycl/ext/oneapi/matrix/matrix.hpp>
 #include <type_traits>
-
-#include "sycl/device/tiles.h"
 
 // The GPUs' compiler crashes on the elements of a matrix of sycl::half, so ours hold _Float16. The
 // runtime compares this name with what the device supports.
