@@ -45,6 +45,26 @@ struct LocalMatrix {
 
   static constexpr int size(int rows) { return rows * kPitch; }
   static constexpr int offset(int row, int column) { return row * kPitch + column; }
+  // A place inside the tile at `row` and `column`.
+  [[nodiscard]] constexpr std::uint16_t* in_tile(int row, int column, int down, int across) const {
+    return data + offset(down, across) + offset(row, column);
+  }
+};
+
+// A copy to a padded row asks the L2 cache for half as much again. So here a row's chunks are
+// permuted instead, which costs a few registers.
+template <int kColumns>
+struct CopiedMatrix {
+  static_assert(kColumns % 64 == 0);
+  std::uint16_t* data;
+
+  static constexpr int size(int rows) { return rows * kColumns; }
+  static constexpr int offset(int row, int column) {
+    return row * kColumns + (column ^ (row & 7) * 8);
+  }
+  [[nodiscard]] constexpr std::uint16_t* in_tile(int row, int column, int down, int across) const {
+    return data + (offset(down, across) ^ (column & 63)) + size(row) + (column & ~63);
+  }
 };
 
 // NOLINTBEGIN(misc-const-correctness): the assembly writes them.
@@ -68,27 +88,25 @@ XPUFUSE_DEVICE std::array<std::uint32_t, 4> load_blocks(const std::uint16_t* row
   return words;
 }
 
-template <int kColumns>
-XPUFUSE_DEVICE LeftTile load_left(const WorkGroup& group, LocalMatrix<kColumns> matrix, int row,
-                                  int column) {
-  const int own = matrix.offset(group.lane() % 16, group.lane() / 16 * 8);
-  const auto words = load_blocks<false>(matrix.data + own + matrix.offset(row, column));
+template <class Matrix>
+XPUFUSE_DEVICE LeftTile load_left(const WorkGroup& group, Matrix matrix, int row, int column) {
+  const auto* own = matrix.in_tile(row, column, group.lane() % 16, group.lane() / 16 * 8);
+  const auto words = load_blocks<false>(own);
   return {{{words[0], words[2]}, {words[1], words[3]}}};
 }
 
-template <DType kDType, int kColumns>
-XPUFUSE_DEVICE RightTile<kDType> load_right(const WorkGroup& group, LocalMatrix<kColumns> matrix,
-                                            int row, int column) {
-  const int own = matrix.offset(group.lane() % 8 + group.lane() / 16 * 8, group.lane() & 8);
-  return {load_blocks<false>(matrix.data + own + matrix.offset(row, column))};
+template <DType kDType, class Matrix>
+XPUFUSE_DEVICE RightTile<kDType> load_right(const WorkGroup& group, Matrix matrix, int row,
+                                            int column) {
+  const int down = group.lane() % 8 + group.lane() / 16 * 8;
+  return {load_blocks<false>(matrix.in_tile(row, column, down, group.lane() & 8))};
 }
 
-template <DType kDType, int kColumns>
-XPUFUSE_DEVICE RightTile<kDType> load_right_transposed(const WorkGroup& group,
-                                                       LocalMatrix<kColumns> matrix, int row,
-                                                       int column) {
-  const int own = matrix.offset(group.lane() % 16, group.lane() / 16 * 8);
-  return {load_blocks<true>(matrix.data + own + matrix.offset(row, column))};
+template <DType kDType, class Matrix>
+XPUFUSE_DEVICE RightTile<kDType> load_right_transposed(const WorkGroup& group, Matrix matrix,
+                                                       int row, int column) {
+  const auto* own = matrix.in_tile(row, column, group.lane() % 16, group.lane() / 16 * 8);
+  return {load_blocks<true>(own)};
 }
 
 #define XPUFUSE_MMA(type)                                                                        \

@@ -43,6 +43,9 @@ struct LocalMatrix {
   }
 };
 
+template <int kColumns>
+using CopiedMatrix = LocalMatrix<kColumns>;
+
 XPUFUSE_DEVICE LocalChunk chunk_at(const void* values) {
   return *static_cast<const LocalChunk*>(values);
 }
