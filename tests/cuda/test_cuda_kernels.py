@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import xpufuse
-from xpufuse.testing.conformance import checks, problems
+from xpufuse.testing.conformance import attention_problems, checks, problems
+from xpufuse.testing.conformance.attention_sequences import verify_paged
 from xpufuse.testing.conformance.harness import FORWARD, verify
 from xpufuse.testing.conformance.problems import ALL_IMAGES
 from xpufuse.testing.conformance.quantized_problems import Layer, quantized
@@ -124,6 +125,39 @@ def test_quantized_products_without_the_vendors(target, hopper, kind, rows, colu
         return problem.stock({n: each.cpu() for n, each in tensors.items()}).to(tensors["x"].device)
 
     verify(target, problem, stock=stock, needs=(), passes=[FORWARD])
+
+
+@pytest.fixture
+def attention_on_tiles():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("the matrix tiles need sm_80")
+    with xpufuse.record() as calls:
+        yield
+    assert {each.implementation for each in calls if "attention" in each.operator} == {
+        "matrix_tiles"
+    }
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("features", [20, 128])
+def test_attention_on_tiles(target, attention_on_tiles, features, dtype):
+    triangle = torch.ones(70, 150, dtype=torch.bool).tril(60)
+    dense = attention_problems.dense((1, 4, 70, features), 150, 2, mask=lambda: triangle)
+    verify(target, dense.but(dtype=dtype))
+    paged = attention_problems.paged([(1, 300), (40, 170), (2, 0)], (4, 2), features, 7)
+    verify_paged(target, paged.but(dtype=dtype))
+
+
+@seeded
+@given(
+    lengths=st.lists(st.tuples(st.integers(1, 150), st.integers(9, 700)), min_size=2, max_size=3),
+    group=st.integers(1, 5),
+    features=st.integers(8, 128),
+    window=st.none() | st.tuples(st.integers(8, 600), st.integers(0, 40)),
+)
+def test_random_attention_on_tiles(target, attention_on_tiles, lengths, group, features, window):
+    problem = attention_problems.varlen(lengths, (group, 1), features, window=window)
+    verify(target, problem.but(dtype=torch.bfloat16))
 
 
 SECTIONS = ("row_norm", "softmax", "rotary", "losses", "projections", "attention", "quantized")

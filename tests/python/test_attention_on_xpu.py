@@ -7,6 +7,8 @@ from torch.nn.attention import SDPBackend
 
 import xpufuse
 from xpufuse.functional import scaled_dot_product_attention
+from xpufuse.ops.attention import dense
+from xpufuse.ops.attention.arguments import AttentionArgs
 from xpufuse.runtime import torch_internals
 from xpufuse.runtime.plans import forget_plans
 
@@ -77,3 +79,18 @@ def test_pytorch_is_asked_about_the_very_call(pytorch_would_take):
     out = scaled_dot_product_attention(query, key, key, mask, **options)
     assert out.grad_fn.next_functions[0][0].name().startswith("xpufuse::")
     assert questions[0] == ((query, key, key, mask, 0.0, False), options)
+
+
+def test_16_bits_are_offered_where_a_trial_would_decide(pytorch_would_take, monkeypatch):
+    pytorch_would_take(SDPBackend.OVERRIDEABLE)
+    half = torch.randn(2, 4, 128, 32).half()
+
+    def is_offered(x, **options):
+        return dense.why_pytorchs(AttentionArgs(x, x, x, **options), False) is None
+
+    assert not is_offered(half)
+    assert is_offered(half, left=31, right=0) and not is_offered(half.float(), left=31, right=0)
+    monkeypatch.setattr(dense, "is_measuring", lambda *_: True)
+    assert is_offered(half)
+    assert not is_offered(half.float()) and not is_offered(half, dropout=0.1)
+    assert not is_offered(half.repeat(1, 1, 1, 5))

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "gpu/attention/on_tiles.h"
 #include "gpu/device/backend.h"
 #include "xpufuse/attention.h"
 
@@ -22,17 +23,7 @@ struct WriteCache {
 
   static XPUFUSE_DEVICE void copy(const Tokens& from, Index source, const Tokens& to, Index target,
                                   int feature) {
-    if (feature >= to.features) return;
-    const Quad quad = from.load(source, feature);
-    if (to.is_in_vectors) {
-      VectorAccess<AnyDType>::store(to.elements(), target + feature, quad);
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kVectorWidth; ++i) {
-      if (feature + i < to.features)
-        to.elements().set(target + (feature + i) * to.rows.feature, quad[i]);
-    }
+    if (feature < to.features) to.store(target, feature, from.load(source, feature));
   }
 
   XPUFUSE_DEVICE void operator()(const WorkGroup& group) const {
@@ -51,6 +42,10 @@ struct WriteCache {
 
 void attention_forward(const Stream& stream, const Attention& attention, const Tensor& out,
                        const Tensor& stats) {
+  if (takes_tiles(stream, attention)) {
+    XPUFUSE_KERNEL(attention_forward_on_tiles)(stream, attention, out, stats);
+    return;
+  }
   const auto inputs = AttentionInputs::of(attention);
   const AttentionProblem& problem = inputs.problem;
   if (problem.sequences == 0) return;

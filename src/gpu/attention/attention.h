@@ -98,6 +98,18 @@ struct Tokens {
     }
     return quad;
   }
+
+  // The reverse.
+  XPUFUSE_DEVICE void store(Index row, int feature, const Quad& quad) const {
+    if (is_in_vectors) {
+      VectorAccess<AnyDType>::store(elements(), row + feature, quad);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kVectorWidth; ++i) {
+      if (feature + i < features) elements().set(row + (feature + i) * rows.feature, quad[i]);
+    }
+  }
 };
 
 struct AttentionInputs {
@@ -136,17 +148,35 @@ XPUFUSE_DEVICE math::CappedScore<float> score_of(const AttentionProblem& problem
   return {capped.value + bias, capped.derivative};
 }
 
-// What dropout multiplies a weight by. The query and the key must lie in the sequence.
+// Which of a query's keys dropout takes. The query and the keys must lie in the sequence.
+class QueryDropout {
+ public:
+  XPUFUSE_DEVICE QueryDropout(const AttentionProblem& problem, Index row)
+      : problem_(problem), row_(row) {
+    if (problem.has_dropout_mask) return;
+    numbers_ = math::DropoutRow<std::uint32_t>::of(
+        word(problem.dropout.at(0)), word(problem.dropout.at(1)), word(row), word(row >> 32));
+  }
+
+  [[nodiscard]] XPUFUSE_DEVICE bool drops(int key) const {
+    if (!problem_.has_dropout_mask) return numbers_.draw(key) < problem_.drop_below;
+    return (word(problem_.dropout.at(row_, key / kKeysPerWord)) >> key % kKeysPerWord & 1U) == 0;
+  }
+
+ private:
+  static XPUFUSE_DEVICE std::uint32_t word(Index value) {
+    return static_cast<std::uint32_t>(value);
+  }
+
+  const AttentionProblem& problem_;
+  Index row_;
+  math::DropoutRow<std::uint32_t> numbers_{};
+};
+
+// What dropout multiplies a weight by.
 XPUFUSE_DEVICE float dropout_factor(const AttentionProblem& problem, Index row, int key) {
   if (!problem.dropout) return 1;
-  const auto word = [](Index value) { return static_cast<std::uint32_t>(value); };
-  if (problem.has_dropout_mask) {
-    const std::uint32_t kept = word(problem.dropout.at(row, key / kKeysPerWord));
-    return (kept >> key % kKeysPerWord & 1U) == 0 ? 0 : problem.keep_scale;
-  }
-  const auto numbers = math::DropoutRow<std::uint32_t>::of(
-      word(problem.dropout.at(0)), word(problem.dropout.at(1)), word(row), word(row >> 32));
-  return numbers.draw(key) < problem.drop_below ? 0 : problem.keep_scale;
+  return QueryDropout(problem, row).drops(key) ? 0 : problem.keep_scale;
 }
 
 // The decoding kernel takes the sequences with at most `few` queries, and the tiled one the others.

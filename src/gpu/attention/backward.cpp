@@ -2,6 +2,7 @@
 // work-item's sums fit the registers of an Intel GPU.
 #include "common/checks.h"
 #include "common/workspace.h"
+#include "gpu/attention/on_tiles.h"
 #include "gpu/attention/task.h"
 #include "gpu/device/backend.h"
 #include "xpufuse/attention.h"
@@ -144,6 +145,10 @@ void launch_gradient(const Stream& stream, const Gradient<kSide>& kernel) {
 void attention_backward(const Stream& stream, const Attention& attention, const Tensor& out,
                         const Tensor& stats, const Tensor& grad_out, const AttentionGrads& grads) {
   if (grads.mask) Checks("attention_backward", stream).fail("a GPU gives the mask no gradient");
+  if (takes_tiles(stream, attention)) {
+    XPUFUSE_KERNEL(attention_backward_on_tiles)(stream, attention, out, stats, grad_out, grads);
+    return;
+  }
   const auto [problem, query, key, value] = AttentionInputs::of(attention);
   const Tokens incoming = Tokens::of(grad_out);
   const auto* saved = static_cast<const float*>(stats.data);

@@ -6,9 +6,9 @@
 namespace xpufuse::gpu {
 namespace {
 
-Plan plan_attention(const Stream& /*stream*/, const AttentionOutline& outline) {
+Plan plan_attention(const Stream& stream, const AttentionOutline& outline) {
   if (outline.learns_mask) return {nullptr, kNoMaskGradient};
-  return {attention_kernel(outline)};
+  return {attention_kernel(stream, outline)};
 }
 XPUFUSE_REGISTER(plan_attention);
 

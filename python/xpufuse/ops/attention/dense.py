@@ -17,19 +17,21 @@ from xpufuse.ops.attention.shapes import as_batch, batch_shape, weights_shape
 from xpufuse.ops.attention.stock_dropout import draw_kept
 from xpufuse.runtime import torch_internals
 from xpufuse.runtime.autocast import autocast_all, autocast_dtype
-from xpufuse.runtime.backends import stock
+from xpufuse.runtime.backends import backend_for, stock
 from xpufuse.runtime.backends.stock_attention import Call, stock_attention
 from xpufuse.runtime.choice import announce_declined
 from xpufuse.runtime.dispatch import register, route
 from xpufuse.runtime.eligibility import any_requires_grad, why_not_plain, why_transformed
 from xpufuse.runtime.plans import prepared
 from xpufuse.runtime.recorder import setting
+from xpufuse.runtime.verdicts.ledger import is_measuring
 from xpufuse.switches import switches
 
 NAME = "scaled_dot_product_attention"
 DENSE = register(Attention(NAME))
 # On a GPU, a window must hide all but one in so many keys for our kernel to be considered.
-NARROW_WINDOW = 16
+NARROW_WINDOW, NARROW_WINDOW_ON_TILES = 16, 4
+MOST_FEATURES_ON_TILES = 128
 
 
 @prepared
@@ -79,7 +81,7 @@ def attend_dense(call: Call, window: Window = None, is_written_out: bool = False
 
     # PyTorch has no call with a window, where a draw for every pair would undo what it saves.
     draws_as_stock = dropout > 0 and window is None
-    objection = why_pytorchs(args, draws_as_stock)
+    objection = why_pytorchs(args, draws_as_stock, is_widened=batch is not None)
     is_stock = window is None and not (is_causal and mask is not None)
     if objection and is_stock and (dropout or batch is not None):
         # Any change to the call could lead to another kernel, with other draws and roundings.
@@ -104,10 +106,11 @@ def attend_dense(call: Call, window: Window = None, is_written_out: bool = False
     return out.view(*batch, *out.shape[-2:]).to(query.dtype)
 
 
-def why_pytorchs(args: AttentionArgs, draws_as_stock: bool) -> str | None:
+def why_pytorchs(args: AttentionArgs, draws_as_stock: bool, is_widened: bool = False) -> str | None:
     """Decided before routing, so that a compiler sees PyTorch's call, with PyTorch's dropout.
 
-    `draws_as_stock` is whether the call has a dropout whose numbers must be PyTorch's.
+    `draws_as_stock` is whether the call has a dropout whose numbers must be PyTorch's, and
+    `is_widened` whether our kernel would get it in fp32.
     """
     query, mask = args.x, args.mask
     if args.learns_mask and not query.is_cpu:
@@ -117,13 +120,24 @@ def why_pytorchs(args: AttentionArgs, draws_as_stock: bool) -> str | None:
     if not stock.sdpa_uses_matrix_units(query):
         return None
     left, right, keys = args.left, args.right, args.key.shape[-2]
-    is_narrow = UNBOUNDED not in (left, right) and (left + right + 1) * NARROW_WINDOW <= keys
-    is_ours = switches.force_kernels or is_narrow
+    is_plain = not (is_widened or args.dropout) and query.element_size() == 2
+    suits_tiles = is_plain and max(query.shape[-1], args.value.shape[-1]) <= MOST_FEATURES_ON_TILES
+    share = NARROW_WINDOW_ON_TILES if suits_tiles else NARROW_WINDOW
+    is_narrow = UNBOUNDED not in (left, right) and (left + right + 1) * share <= keys
+    is_ours = switches.force_kernels or is_narrow or (suits_tiles and _gets_a_trial(query))
     if not (is_ours or (stock.sdpa_has_gaps(query) and takes_math_path(args))):
         return "PyTorch's kernels use the matrix units"
     if draws_as_stock and not takes_math_path(args):
         return "only PyTorch's kernel knows the numbers that its dropout draws"
     return None
+
+
+def _gets_a_trial(query: Tensor) -> bool:
+    """Whether our kernel would be timed against PyTorch's. A compiler cannot ask."""
+    if torch.compiler.is_compiling():
+        return False
+    backend = backend_for(query.device.type)
+    return not isinstance(backend, str) and is_measuring(backend, query)
 
 
 def takes_math_path(args: AttentionArgs) -> bool:

@@ -16,6 +16,7 @@ from xpufuse.runtime.gradients import Gradients, Needs, Tensors, filled
 from xpufuse.runtime.layout import empty
 from xpufuse.runtime.operator import Operator
 from xpufuse.runtime.verdicts.samples import Sampler
+from xpufuse.switches import switches
 
 # For each query and head: the highest score, and 1 / the sum of the weights.
 STATS = 2
@@ -123,7 +124,7 @@ class Attention(Operator[AttentionArgs]):
             heads=heads,
             queries=queries,
             keys=keys,
-            features=features,
+            features=max(features, args.value.shape[-1]),
             window=window,
             is_dense=is_dense,
             bends_scores=args.softcap > 0 or args.slopes is not None,
@@ -168,7 +169,9 @@ def _keeps_wide_output(args: AttentionArgs) -> bool:
     x, key, value = args[:3]
     if x.dtype == torch.float32:
         return False
-    if args.unfused or args.learns_mask or not x.is_cpu or args.dropout or args.softcap:
+    on_gpu_kernels = not x.is_cpu or switches.portable_kernels
+    bends_scores = args.softcap or args.slopes is not None
+    if args.unfused or args.learns_mask or on_gpu_kernels or args.dropout or bends_scores:
         return True
     return value.shape[-1] != x.shape[-1] or any(each.stride(-1) != 1 for each in (x, key, value))
 
