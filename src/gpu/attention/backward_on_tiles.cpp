@@ -145,6 +145,16 @@ struct Gradient {
                summaries + problem.row(task.sequence, head, query) * kVectorWidth);
   }
 
+  XPUFUSE_DEVICE void copy_own(const WorkGroup& group, const Task& task, const Local& local) const {
+    const OwnRows& rows = task.rows;
+    local.copy_own(own_scored, rows, 0);
+    if (!mixes_weights()) local.copy_own(own_weighed, rows, 1);
+    if (kOfQueries && group.item() < Tiles::kOwnRows) {
+      const int row = smaller(group.item(), rows.count() - 1);
+      copy_summary(group, task, rows.head(row), rows.token(row), group.item());
+    }
+  }
+
   static XPUFUSE_DEVICE Summary summary_of(const WorkGroup& group, const Step& step, int r, int j) {
     return Summary::at(group.local() + Local::kFloats,
                        kOfQueries ? Tiles::own_row(group, r)
@@ -175,12 +185,7 @@ struct Gradient {
   XPUFUSE_DEVICE void run(const WorkGroup& group, const Task& task) const {
     const Local local(group, problem, task.sequence);
     const OwnRows& rows = task.rows;
-    local.copy_own(own_scored, rows, 0);
-    if (!mixes_weights()) local.copy_own(own_weighed, rows, 1);
-    if (kOfQueries && group.item() < Tiles::kOwnRows) {
-      const int row = smaller(group.item(), rows.count() - 1);
-      copy_summary(group, task, rows.head(row), rows.token(row), group.item());
-    }
+    copy_own(group, task, local);
     const OwnPairs pairs(group, problem, task.sequence, rows, task.seen, spans,
                          group.local() + Local::kFloats + kSummaryFloats);
     RowSums<Tiles, kWidth> sums;

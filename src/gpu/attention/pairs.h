@@ -39,16 +39,16 @@ class Pairs {
 
  public:
   using Values = Scores<Tiles>;
-  static constexpr int kFloats = (sizeof(Table) / sizeof(Quad) + 1) * kVectorWidth;
+  static constexpr int kFloats = (int{sizeof(Table)} / int{sizeof(Quad)} + 1) * kVectorWidth;
 
   // Of the other side, only `others` count. `local` has kFloats. A barrier must follow.
   XPUFUSE_DEVICE Pairs(const WorkGroup& group, const AttentionProblem& problem,
                        const Sequence& sequence, const OwnRows& rows, TokenRange others,
-                       const MaskSpans& spans, float* local)
+                       const MaskSpans& spans, void* local)
       : group_(group),
         problem_(problem),
         sequence_(sequence),
-        table_(*reinterpret_cast<Table*>(local)),
+        table_(*static_cast<Table*>(local)),
         seen_(others) {
     if (group.item() < Tiles::kOwnRows) {
       const int row = smaller(group.item(), rows.count() - 1);

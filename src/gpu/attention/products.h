@@ -50,8 +50,10 @@ template <class Tiles, DType kDType, int kWidth>
 XPUFUSE_DEVICE Scores<Tiles> dot_rows(const WorkGroup& group, CopiedMatrix<kWidth> own,
                                       CopiedMatrix<kWidth> others) {
   const int first_row = group.sub_group() * Tiles::kRowsOfSubGroup;
+  // With a whole row in each lane, there are no registers to load every tile ahead.
+  constexpr int kAhead = kLanesInRow == 1 ? 2 : kWidth / kTileSide;
   Scores<Tiles> products;
-#pragma unroll
+#pragma unroll kAhead
   for (int feature = 0; feature < kWidth; feature += kTileSide) {
     std::array<LeftTile, Tiles::kOwnTiles> lefts;
 #pragma unroll

@@ -94,10 +94,10 @@ template <class Kernel>
 XPUFUSE_DEVICE void run_with_local_task(const WorkGroup& group, const Kernel& arguments) {
   constexpr int kAt = Kernel::kLocalFloats - kParkedFloats;
   const Kernel& kernel = parked<kParkedFloats - kTaskFloats>(group, arguments, kAt + kTaskFloats);
-  auto task = kernel.task_of(group);
+  const auto task = kernel.task_of(group);
   static_assert(sizeof(task) <= kTaskFloats * sizeof(float));
   if (task.rows.tokens.is_empty()) return;
-  auto* copy = reinterpret_cast<decltype(task)*>(group.local() + kAt);
+  auto* copy = reinterpret_cast<std::remove_const_t<decltype(task)>*>(group.local() + kAt);
   if (group.item() == 0) *copy = task;
   group.barrier();
   kernel.run(group, *copy);
