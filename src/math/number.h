@@ -41,6 +41,12 @@ XPUFUSE_INLINE F reciprocal(F x) {
 #ifdef __CUDA_ARCH__
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+#elif defined(__SYCL_DEVICE_ONLY__)
+  // A correctly rounded quotient takes dozens of instructions, and registers that kernels lack. The
+  // estimate has only 12 bits on the CPU device, hence two of Newton's steps.
+  const float estimate = __spirv_ocl_native_recip(x);
+  const float better = __builtin_fmaf(__builtin_fmaf(-x, estimate, 1), estimate, estimate);
+  return estimate == 0 ? 0 : __builtin_fmaf(__builtin_fmaf(-x, better, 1), better, better);
 #else
   return 1.0F / x;
 #endif
