@@ -14,6 +14,9 @@ struct Options {
   bool deterministic = false;  // Forbids oneDNN to sum with atomics. Our own kernels never do.
   bool tf32 = false;           // Lets oneDNN round the operands of an fp32 product.
   bool blocking = false;       // Waits for each call, for memory that the queue does not order.
+  // Lets our kernels use XMX. They have not run on it, so check their results, as Python's trials
+  // do.
+  bool xmx = false;
 };
 
 // The queue must be in order, and it and `workspace` must outlive the result and its copies. Calls

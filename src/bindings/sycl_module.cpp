@@ -19,7 +19,7 @@ NB_MODULE(_sycl, module) {
       [](std::uintptr_t queue, TorchAllocator& workspace, bool portable, bool deterministic,
          bool tf32, bool blocking) {
         auto stream = xpu::make_stream(std::bit_cast<void*>(queue), workspace,
-                                       {deterministic, tf32, blocking});
+                                       {deterministic, tf32, blocking, /*xmx=*/true});
         stream->portable = portable;
         return stream;
       },

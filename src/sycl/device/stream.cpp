@@ -88,7 +88,7 @@ const Backend* tile_kernels_for(const sycl::device& device) {
 }
 
 Context context_for(const sycl::device& device, const Options& options, OneDnn* onednn) {
-  const Backend* tiles = tile_kernels_for(device);
+  const Backend* tiles = options.xmx ? tile_kernels_for(device) : &gpu::plain::backend;
   return {{"SYCL", gpu::backend.kernels, call_kernel, tiles},
           options,
           count_resident_groups(device),

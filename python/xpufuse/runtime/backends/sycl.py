@@ -1,5 +1,6 @@
 """The Intel GPU back end: SYCL kernels and oneDNN, on PyTorch's own queues."""
 
+import importlib.metadata
 import os
 import warnings
 from typing import Any
@@ -57,7 +58,10 @@ class SyclBackend(GpuBackend):
 
     def identify(self, device_index: int) -> Hardware:
         gpu: Any = torch.xpu.get_device_properties(device_index)
-        return Hardware(f"{gpu.name}, {gpu.max_compute_units} units", gpu.driver_version, False)
+        # oneDNN is installed apart from torch and from us, and its kernels get verdicts too.
+        onednn = [each.version for each in importlib.metadata.distributions(name="onednn")]
+        driver = ", oneDNN ".join([gpu.driver_version, *onednn[:1]])
+        return Hardware(f"{gpu.name}, {gpu.max_compute_units} units", driver, False)
 
     def settings_in_verdicts(self, operator: str) -> list[str]:
         is_repeatable, allows_tf32 = setting(_onednn_switches)
