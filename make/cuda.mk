@@ -7,7 +7,8 @@ CUDA_ENV := PYTHONPATH=$(CUDA)/site
 # Without PyTorch's cache each tensor is an allocation of its own, so memcheck sees any overrun.
 SANITIZER := $(CUDA_ENV) PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 	compute-sanitizer --error-exitcode 1 --kernel-name kns=xpufuse
-CUDA_SOURCES := $(wildcard src/cuda/*/*.cu src/cuda/*/*.cpp) \
+# One source on tiles stands for all, to reach the header of their CUDA side.
+CUDA_SOURCES := $(wildcard src/cuda/*/*.cu src/cuda/*/*.cpp) src/gpu/gemm/split_product_on_tiles.cpp \
 	$(addprefix examples/cpp/own_operator/,add_normalize.cpp device_cuda.cpp)
 
 .PHONY: cuda-build test-cuda test-cuda-python test-cuda-sanitize check-cuda lint-cuda

@@ -34,7 +34,7 @@ XPUFUSE_DEVICE int tile_column(const WorkGroup& group, int c) {
 }
 
 XPUFUSE_DEVICE bool in_any_lane(const WorkGroup& /*group*/, bool holds) {
-  return __any_sync(~0U, holds) != 0;
+  return __any_sync(~0U, static_cast<int>(holds)) != 0;
 }
 
 template <int kColumns>
@@ -145,6 +145,7 @@ XPUFUSE_DEVICE std::uint32_t pack_pair(float first, float second) {
 
 inline constexpr bool kCopiesInBackground = true;
 
+// NOLINTNEXTLINE(misc-const-correctness): the assembly writes there.
 XPUFUSE_DEVICE void copy_chunk(void* local, const void* global, bool is_present = true) {
   const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(local));
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(global),
