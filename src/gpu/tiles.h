@@ -13,7 +13,7 @@
 //   LocalMatrix<kColumns>     16-bit values at `data`, of which size(rows) make whole tiles.
 //                             offset(row, column) finds one. Eight from a multiple of 8 lie
 //                             together.
-//   CopiedMatrix<kColumns>    the same for multiples of 64 columns, which copy_chunk() fills faster.
+//   CopiedMatrix<kColumns>    the same for multiples of 64 columns. copy_chunk() fills it faster.
 //                             Its offsets cannot be added to each other.
 //   load_left(group, matrix, row, column)          left[i][k] is at (row + i, column + k)
 //   load_right<kDType>(group, matrix, row, column) right[k][j] is at (row + j, column + k)

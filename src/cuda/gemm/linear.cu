@@ -54,7 +54,8 @@ void backward(const Stream& stream, const Tensor& x, const Tensor& weight, const
 void linear_forward(const Stream& stream, const Tensor& x, const Tensor& weight,
                     const Epilogue& epilogue, const Tensor& out) {
   if (!cuda::runs_hopper_kernels(stream)) {
-    return OnTiles::linear_forward(stream, x, weight, epilogue, out);
+    OnTiles::linear_forward(stream, x, weight, epilogue, out);
+    return;
   }
   // Only the smaller operand takes a pass of its own.
   const bool split_x = x.shape[0] <= weight.shape[0];
@@ -68,7 +69,8 @@ XPUFUSE_REGISTER(linear_forward);
 void linear_backward(const Stream& stream, const Tensor& x, const Tensor& weight,
                      const EpilogueGrad& grad, const Tensor& grad_x, const Tensor& grad_weight) {
   if (!cuda::runs_hopper_kernels(stream)) {
-    return OnTiles::linear_backward(stream, x, weight, grad, grad_x, grad_weight);
+    OnTiles::linear_backward(stream, x, weight, grad, grad_x, grad_weight);
+    return;
   }
   backward(stream, x, weight, grad, {grad_x}, {grad_weight});
 }
@@ -77,7 +79,8 @@ XPUFUSE_REGISTER(linear_backward);
 void multi_linear_forward(const Stream& stream, const Tensor& x,
                           std::span<const Projection> projections) {
   if (!cuda::runs_hopper_kernels(stream)) {
-    return OnTiles::multi_linear_forward(stream, x, projections);
+    OnTiles::multi_linear_forward(stream, x, projections);
+    return;
   }
   std::int64_t columns = 0;
   for (const Projection& each : projections) columns += each.weight.shape[0];
@@ -99,7 +102,8 @@ void projections_backward(const Stream& stream, const Tensor& x,
                           std::span<const ProjectionGrad> projections, const Tensor& grad_x,
                           bool adds_to_weights) {
   if (!cuda::runs_hopper_kernels(stream)) {
-    return OnTiles::projections_backward(stream, x, projections, grad_x, adds_to_weights);
+    OnTiles::projections_backward(stream, x, projections, grad_x, adds_to_weights);
+    return;
   }
   Epilogue earlier;
   for (const auto& [weight, grad_out, grad_weight, grad_bias] : projections) {

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xpufuse.recording import record
 from xpufuse.testing.conformance.cases import DTYPES
 from xpufuse.testing.conformance.check import Section, Target, named, require
 from xpufuse.testing.conformance.harness import evaluate, evaluate_exactly, run
@@ -165,10 +166,13 @@ def counting_around_a_hole(target: Target, dtype: torch.dtype) -> None:
     problem = bare(conv2d((2, 32, 32, 32), 32, padding=1, dtype=dtype))
     tensors = {name: each.fill_(1) for name, each in problem.sample(target.device).items()}
     tensors["x"][..., 9:22, 9:22] = 0
-    zeros = (run(target, problem, tensors)["out"] == 0).sum((2, 3))
+    with record() as calls:
+        zeros = (run(target, problem, tensors)["out"] == 0).sum((2, 3))
     require((zeros == 11 * 11).all(), f"the maps have {zeros.unique().tolist()} zeros, not 121")
+    # Where the convolution is PyTorch's, cuDNN's weight gradient rounds these counts.
     if dtype == torch.float32:
-        _require_exact(target, problem, tensors)
+        is_ours = "fused" not in calls[0].declined
+        _require_exact(target, problem, tensors, *(() if is_ours else ("out", "grad_x")))
 
 
 @section.check(CONVOLUTIONS)
