@@ -128,6 +128,10 @@ xpufuse_compile_kernels(kernels SOURCES ${kernel_sources}
 xpufuse_compile_kernels(plain SOURCES ${tile_sources}
   SUB_GROUP_SIZE 16 FLAGS -O2 -DXPUFUSE_TILES=plain)
 foreach(lanes 8 16)
+  # A build for some named GPUs leaves out the tiles that none of them has.
+  if(gpus AND NOT gpus_by_default AND NOT gpus_with_xmx${lanes})
+    continue()
+  endif()
   xpufuse_compile_kernels(xmx${lanes} SOURCES ${tile_sources} SUB_GROUP_SIZE ${lanes}
     FLAGS -O2 -DXPUFUSE_TILES=xmx${lanes} -DXPUFUSE_XMX GPUS ${gpus_with_xmx${lanes}})
 endforeach()

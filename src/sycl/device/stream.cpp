@@ -89,6 +89,7 @@ const Backend* tile_kernels_for(const sycl::device& device) {
 
 Context context_for(const sycl::device& device, const Options& options, OneDnn* onednn) {
   const Backend* tiles = options.xmx ? tile_kernels_for(device) : &gpu::plain::backend;
+  if (tiles->kernels == nullptr) tiles = &gpu::plain::backend;  // The build left them out.
   return {{"SYCL", gpu::backend.kernels, call_kernel, tiles},
           options,
           count_resident_groups(device),

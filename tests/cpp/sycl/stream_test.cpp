@@ -70,16 +70,18 @@ TEST_P(SyclStream, RunsEveryKernelAtTheSubGroupSizeOfItsBuild) {
   const std::string expected = setting("SUB_GROUP_SIZE");
   if (expected.empty()) GTEST_SKIP() << "run this through ctest";
   const sycl::device device = device_queue().get_device();
+  // Those on tiles have sizes of their own, and XMX's do not compile for this device.
+  auto ids = sycl::get_kernel_ids();
+  std::erase_if(ids, [](const sycl::kernel_id& id) {
+    return std::string_view(id.get_name()).find("gpu8Launched") == std::string_view::npos;
+  });
   const auto bundle = sycl::get_kernel_bundle<sycl::bundle_state::executable>(
-      device_queue().get_context(), {device});
-  int kernels = 0;
-  for (const auto& id : bundle.get_kernel_ids()) {
-    if (std::string_view(id.get_name()).find("Launched") == std::string_view::npos) continue;
+      device_queue().get_context(), {device}, ids);
+  for (const auto& id : ids) {
     using Size = sycl::info::kernel_device_specific::max_sub_group_size;
     EXPECT_EQ(std::to_string(bundle.get_kernel(id).get_info<Size>(device)), expected);
-    ++kernels;
   }
-  EXPECT_GT(kernels, 0);
+  EXPECT_FALSE(ids.empty());
 }
 
 TEST_P(SyclStream, HasASanitizerThatSeesAnOverrun) {

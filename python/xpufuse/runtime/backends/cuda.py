@@ -14,7 +14,7 @@ from torch import Tensor
 from xpufuse.errors import FallbackWarning
 from xpufuse.runtime import torch_internals
 from xpufuse.runtime.backends.base import Hardware, Plan
-from xpufuse.runtime.backends.gpu import SPLIT_KERNELS, GpuBackend
+from xpufuse.runtime.backends.gpu import SPLIT_KERNELS, GpuBackend, without_split_if_off
 from xpufuse.runtime.recorder import setting, unrecorded
 
 TF32_FASTER = "TF32 is allowed, and faster"
@@ -84,7 +84,7 @@ class CudaBackend(GpuBackend):
         return pays and self.review("conv", plan)[1] is TF32_FASTER
 
     def review(self, operator: str, plan: Plan) -> Plan:
-        kernel, objection = super().review(operator, plan)
+        kernel, objection = without_split_if_off(plan)
         if kernel in SPLIT_KERNELS and not objection and _allows_tf32(operator):
             return kernel, TF32_FASTER
         return kernel, objection

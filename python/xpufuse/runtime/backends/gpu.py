@@ -15,6 +15,11 @@ from xpufuse.switches import switches
 SPLIT_KERNELS = "split", "split_tiles"
 
 
+def without_split_if_off(plan: Plan) -> Plan:
+    is_off = plan[0] in SPLIT_KERNELS and not switches.split_fp32
+    return (None, "split_fp32 is off") if is_off else plan
+
+
 class GpuBackend(Backend):
     def __init__(self, kernels: Any) -> None:
         super().__init__(kernels)
@@ -36,8 +41,7 @@ class GpuBackend(Backend):
         """A native stream. `allocate(bytes)` gives it a tensor as workspace."""
 
     def review(self, operator: str, plan: Plan) -> Plan:
-        is_off = plan[0] in SPLIT_KERNELS and not switches.split_fp32
-        return (None, "split_fp32 is off") if is_off else plan
+        return without_split_if_off(plan)
 
     def stream(self, tensor: Tensor) -> object:
         place = tensor.get_device(), self.current_queue(tensor.device)
