@@ -7,8 +7,6 @@ SYCL_BUILD := $(SYCL)/cmake
 # The wheel's own entry for its CPU device names a folder that does not exist.
 SYCL_ENV := env -u LD_LIBRARY_PATH OCL_ICD_FILENAMES=$(SYCL)/venv/lib/libintelocl.so \
 	ONEAPI_DEVICE_SELECTOR=opencl:cpu SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(SYCL)/kernel-cache
-# With its loops left rolled, the CPU device compiles a kernel in a fraction of the time.
-SYCL_ENV += CL_CONFIG_LLVM_OPTIONS='-pragma-unroll-threshold=1 -unroll-threshold=1'
 
 # Less than everything, for a quicker run: GPUs to compile for, C++ programs, and a share of the checks.
 SYCL_GPUS ?=
