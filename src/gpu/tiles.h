@@ -55,16 +55,14 @@ XPUFUSE_DEVICE LeftTile as_left(const SumTile& sums) {
   return left;
 }
 
-// The reverse of load_left().
-template <int kColumns>
-XPUFUSE_DEVICE void store_left(const WorkGroup& group, LocalMatrix<kColumns> matrix, int row,
-                               int column, const LeftTile& left) {
+// To floats whose rows are kPitch apart.
+template <int kPitch>
+XPUFUSE_DEVICE void store_sums(const WorkGroup& group, float* corner, const SumTile& sums) {
 #pragma unroll
   for (int r = 0; r < kRowsOfItem; ++r) {
 #pragma unroll
-    for (int pair = 0; pair < kColumnsOfItem / 2; ++pair) {
-      const int at = matrix.offset(row + tile_row(group, r), column + tile_column(group, 2 * pair));
-      *reinterpret_cast<LocalWord*>(matrix.data + at) = left[r][pair];
+    for (int c = 0; c < kColumnsOfItem; ++c) {
+      corner[tile_row(group, r) * kPitch + tile_column(group, c)] = sums[r][c];
     }
   }
 }

@@ -226,11 +226,9 @@ struct Gradient {
 
     float factor = problem.scale;
     if (mixes_weights()) factor = problem.dropout ? problem.keep_scale : 1;
-    sums.for_each([&](float sum, int r, int j) XPUFUSE_INLINE_LAMBDA {
-      local.result(Tiles::own_row(group, r))[Tiles::other_row(group, j)] =
-          sum * (factor * scales.inverse(r));
-    });
-    group.barrier();
+    sums.for_each([&](float& sum, int r, int /*j*/)
+                      XPUFUSE_INLINE_LAMBDA { sum *= factor * scales.inverse(r); });
+    local.set_results(sums);
     local.store(result, rows);
   }
 };

@@ -181,10 +181,9 @@ struct Attend {
       if (group.lane() % kLanesInRow != 0) continue;
       store_quad(local.result(Tiles::own_row(group, r)) + kWidth, {rows.highest[r], total, 0, 0});
     }
-    rows.sums.for_each([&](float sum, int r, int j) XPUFUSE_INLINE_LAMBDA {
-      local.result(Tiles::own_row(group, r))[Tiles::other_row(group, j)] = sum * factors[r];
-    });
-    group.barrier();
+    rows.sums.for_each([&](float& sum, int r, int /*j*/)
+                           XPUFUSE_INLINE_LAMBDA { sum *= factors[r]; });
+    local.set_results(rows.sums);
     if (is_whole) {
       if (group.item() < task.rows.count()) {
         const Quad stats = load_quad(local.result(group.item()) + kWidth);

@@ -1,7 +1,7 @@
 // Moves the tokens of a pass on the matrix tiles through local memory.
 #pragma once
 
-#include "gpu/attention/tiling.h"
+#include "gpu/attention/products.h"
 
 // NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result): local offsets are 32-bit.
 namespace xpufuse::gpu::XPUFUSE_TILES {
@@ -88,6 +88,18 @@ class Staging {
   XPUFUSE_DEVICE void end_steps() const {
     commit_copies();
     await_copies<0>();
+    group_.barrier();
+  }
+
+  XPUFUSE_DEVICE void set_results(const RowSums<Tiles, kWidth>& sums) const {
+#pragma unroll
+    for (int i = 0; i < Tiles::kOwnTiles; ++i) {
+      float* const first = result(group_.sub_group() * Tiles::kRowsOfSubGroup + i * kTileRows);
+#pragma unroll
+      for (int j = 0; j < kWidth / kTileSide; ++j) {
+        store_sums<kResultPitch>(group_, first + j * kTileSide, sums.tiles[i][j]);
+      }
+    }
     group_.barrier();
   }
 
