@@ -13,7 +13,7 @@ from xpufuse.testing.conformance.problems import ALL_IMAGES
 from xpufuse.testing.conformance.quantized_problems import Layer, quantized
 from xpufuse.testing.conformance.row_norm import norm
 from xpufuse.testing.conformance.training import Recipe, verify_training
-from xpufuse.testing.split_products import split_kernel
+from xpufuse.testing.split_products import require_short_sums_unsplit, split_kernel
 
 seeded = settings(
     max_examples=12,
@@ -44,6 +44,13 @@ def test_more_tiles_than_multiprocessors(target, either_split):
 
 def test_a_sum_in_slices(target, either_split):
     verify_split(target, problems.linear((30, 2500), 37))
+
+
+@pytest.mark.parametrize("terms", [5, 16, 17, 32])
+def test_short_sums_are_not_split(target, tiles, terms):
+    torch.manual_seed(0)
+    require_short_sums_unsplit("cuda", xpufuse.functional.linear, terms)
+    verify_split(target, problems.linear((130, terms), 300))
 
 
 @pytest.mark.parametrize("rows", [1, 64, 65, 256, 257])

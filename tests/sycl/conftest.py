@@ -10,6 +10,6 @@ if os.environ.get("XPUFUSE_BACKEND") != "sycl":
     collect_ignore_glob = ["test_*.py"]
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def target():
     return Target("cpu", "sycl")

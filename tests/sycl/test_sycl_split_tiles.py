@@ -62,6 +62,18 @@ def test_small_integers_are_exact():
     assert all(map(torch.equal, ours, stock))
 
 
+@pytest.mark.parametrize("terms", [5, 32])
+def test_short_sums_are_not_split(terms):
+    torch.manual_seed(0)
+    split_products.require_short_sums_unsplit("cpu", functional.linear, terms)
+
+
+@settings(max_examples=12, derandomize=True, database=None, deadline=None)
+@given(rows=st.integers(8, 200), terms=st.integers(1, 32), outputs=st.integers(8, 600))
+def test_short_sums_with_an_epilogue(target, rows, terms, outputs):
+    verify(target, problems.linear((rows, terms), outputs))
+
+
 def test_the_switches_choose_the_product():
     x, weight, _ = split_products.matrices(*SIZES[0])
     with xpufuse.record() as calls:

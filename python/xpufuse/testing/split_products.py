@@ -40,6 +40,16 @@ def require_each_right(
         require(not wrong.any(), f"{wrong.sum()} of {list(found.shape)} are wrong")
 
 
+def require_short_sums_unsplit(device: str, product: Product, terms: int) -> None:
+    """A split value loses its last bit, so only plain fp32 gives it back from an identity."""
+    x, _, grad = (each.to(device) for each in matrices(300, terms, terms))
+    with record() as calls:
+        out, grad_x, _ = three_passes(product, x, torch.eye(terms, device=device), grad)
+    ran = [call.implementation for call in calls]
+    require(ran == ["split_tiles"] * 2, f"{ran} ran")
+    require(torch.equal(out, x) and torch.equal(grad_x, grad), f"{terms} terms lost bits")
+
+
 def matrices(rows: int, inputs: int, outputs: int) -> list[Tensor]:
     return [torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(rows, outputs)]
 

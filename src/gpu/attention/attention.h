@@ -3,33 +3,10 @@
 
 #include "common/attention_problem.h"
 #include "gpu/attention/plan.h"
-#include "gpu/elements.h"
+#include "gpu/local_quads.h"
 #include "math/attention.h"
 
 namespace xpufuse::gpu {
-
-using Quad = std::array<float, kVectorWidth>;
-
-// Of local memory, at a multiple of four floats.
-XPUFUSE_DEVICE Quad load_quad(const float* from) {
-  return __builtin_bit_cast(Quad, *reinterpret_cast<const VectorAccess<AnyDType>::Wide*>(from));
-}
-
-XPUFUSE_DEVICE void store_quad(float* to, const Quad& quad) {
-  using Wide = VectorAccess<AnyDType>::Wide;
-  *reinterpret_cast<Wide*>(to) = __builtin_bit_cast(Wide, quad);
-}
-
-XPUFUSE_DEVICE float add_products(float sum, const Quad& a, const Quad& b) {
-#pragma unroll
-  for (int i = 0; i < kVectorWidth; ++i) sum = std::fma(a[i], b[i], sum);
-  return sum;
-}
-
-XPUFUSE_DEVICE void add_scaled(Quad& sums, float factor, const Quad& quad) {
-#pragma unroll
-  for (int i = 0; i < kVectorWidth; ++i) sums[i] = std::fma(factor, quad[i], sums[i]);
-}
 
 XPUFUSE_DEVICE float exp_of(float below_zero) { return math::Number<float>::decay(below_zero); }
 

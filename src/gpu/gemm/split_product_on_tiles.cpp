@@ -1,6 +1,7 @@
 // The right operand is split in registers as it is loaded, and its lines are the tiles' rows. The
 // left one, which every sub-group needs, is split beforehand, and its lines are the tiles' columns.
 #include "common/workspace.h"
+#include "gpu/gemm/short_product.h"
 #include "gpu/gemm/slices.h"
 #include "gpu/gemm/split_operand.h"
 #include "gpu/gemm/split_output.h"
@@ -194,6 +195,10 @@ void launch_to_suit(const Stream& stream, Index groups, const Operand& operand,
 
 void split_product(const Stream& stream, const Tensor& left, const Tensor& right,
                    const Epilogue& epilogue, const Tensor& out) {
+  if (left.shape[1] <= kMostTermsUnsplit) {
+    short_product(stream, left, right, epilogue, out);
+    return;
+  }
   const auto lines = Operand::of(right.transposed());
   const auto columns = Operand::of(left);
   const Index blocks = ceil_div(lines.depth, kBlock);

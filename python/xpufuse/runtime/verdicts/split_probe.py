@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from xpufuse.runtime.backends import Backend
+from xpufuse.runtime.backends.gpu import SPLIT_KERNELS
 from xpufuse.runtime.verdicts.accuracy import Inconclusive
 from xpufuse.runtime.verdicts.verdict import Verdict
 
@@ -24,7 +25,7 @@ SPANS = 8, 11, 13, 15, 17, 20, 24, 30
 
 
 def is_split(kernel: str | None) -> bool:
-    return kernel in ("split", "split_tiles", "tf32+split")
+    return kernel in (*SPLIT_KERNELS, "tf32+split")
 
 
 def probe(backend: Backend, device: torch.device, is_timed: bool) -> Verdict:
