@@ -27,6 +27,7 @@
 //                                               few. Other work-items see them after a barrier.
 //   launch_on_tiles(stream, groups, kernel)  queues Kernel::kSubGroups sub-groups for each group,
 //       with Kernel::kLocalBytes at local(), and registers for Kernel::kResidentGroups on NVIDIA
+//   groups_on_a_core<Kernel>(stream)  about how many of those groups a core really holds
 //
 // The whole sub-group must reach each load and multiplication. A right tile may be read as late as
 // it is multiplied, so no barrier may come between the two.

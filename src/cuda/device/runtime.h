@@ -26,17 +26,27 @@ class DeviceGuard {
 void launch_kernel(const Stream& stream, const void* kernel, long long blocks, int threads,
                    int shared_bytes, const void* argument);
 
-// The same for one that may take more shared memory than the 48 KB that every kernel is allowed.
+// Lets a kernel take more shared memory than the 48 KB that every kernel is allowed. Returns how
+// many of its blocks a multiprocessor then holds.
 template <auto kKernel, int kSharedBytes>
-void launch_with_shared(const Stream& stream, long long blocks, int threads, const void* argument) {
-  const auto* kernel = reinterpret_cast<const void*>(kKernel);
+int allow_shared(const Stream& stream, int threads) {
   thread_local int allowed_on_device = -1;
+  thread_local int blocks = 0;
   if (allowed_on_device != stream.device) {
+    const auto* kernel = reinterpret_cast<const void*>(kKernel);
     const DeviceGuard guard(stream);
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, kSharedBytes));
     allowed_on_device = stream.device;
   }
-  launch_kernel(stream, kernel, blocks, threads, kSharedBytes, argument);
+  return blocks;
+}
+
+template <auto kKernel, int kSharedBytes>
+void launch_with_shared(const Stream& stream, long long blocks, int threads, const void* argument) {
+  allow_shared<kKernel, kSharedBytes>(stream, threads);
+  launch_kernel(stream, reinterpret_cast<const void*>(kKernel), blocks, threads, kSharedBytes,
+                argument);
 }
 
 }  // namespace xpufuse::cuda

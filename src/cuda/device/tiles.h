@@ -176,4 +176,10 @@ void launch_on_tiles(const Stream& stream, std::int64_t groups, const Kernel& ke
       stream, groups, Kernel::kSubGroups * kSubGroupSize, &kernel);
 }
 
+template <class Kernel>
+int groups_on_a_core(const Stream& stream) {
+  return cuda::allow_shared<&run_on_tiles<Kernel>, Kernel::kLocalBytes>(
+      stream, Kernel::kSubGroups * kSubGroupSize);
+}
+
 }  // namespace xpufuse::gpu::mma

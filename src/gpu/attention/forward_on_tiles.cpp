@@ -249,7 +249,10 @@ struct MergeSplits {
 // The number of splits, up to `most`, with which the last wave of work-groups ends soonest.
 int best_splits(Index tasks, Index room, Index keys, Index most) {
   const auto time = [&](Index splits) {
-    return ceil_div(tasks * splits, room) *
+    const Index rest = tasks * splits % room;
+    // A wave with fewer groups is shorter, until they are too few to keep the memory busy.
+    const Index last_wave = rest == 0 ? 0 : std::max(rest, room * 3 / 4);
+    return (tasks * splits - rest + last_wave) *
            (ceil_div(keys, splits * kShareUnit) + kUnitsOfOverhead);
   };
   int best = 1;
@@ -270,7 +273,7 @@ void attend(const Stream& stream, const Attention& attention, Division division,
   // The lengths are on the device, so the splits follow from how long a sequence could be.
   const Index longest =
       std::min<Index>(problem.key_tokens, Index{problem.left} + problem.right + packing.tokens);
-  const Index room = Index{count_cores(stream)} * Kernel::kResidentGroups;
+  const Index room = Index{count_cores(stream)} * groups_on_a_core<Kernel>(stream);
   const Index most_groups = division.takes_short ? kMostWaves * room : room;
   division.splits = best_splits(tasks, room, longest, most_groups / tasks);
   division.rows = std::min(most, packing.tokens) * packing.heads;

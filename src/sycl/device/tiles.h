@@ -105,6 +105,11 @@ void launch_on_tiles(const Stream& stream, std::int64_t groups, const Kernel& ke
   launch_in_parts<LaunchedOnTiles<Kernel>>(stream, groups, kernel);
 }
 
+template <class Kernel>
+int groups_on_a_core(const Stream& /*stream*/) {
+  return Kernel::kResidentGroups;
+}
+
 }  // namespace xpufuse::gpu::XPUFUSE_TILES
 
 #ifdef XPUFUSE_XMX
