@@ -61,7 +61,6 @@ set(icpx ${XPUFUSE_ICPX} --no-default-config --gcc-install-dir=${gcc_folder} -no
 # and may reach a buffer by 32-bit offsets.
 set(precise -cl-fp32-correctly-rounded-divide-sqrt)
 set(large_buffers -cl-intel-greater-than-4GB-buffer-required)
-cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
 
 # Appends to `objects` the SOURCES as icpx compiles them with FLAGS, and their device code: SPIR-V,
 # and binaries for the GPUS.
@@ -88,7 +87,8 @@ function(xpufuse_compile_kernels name)
     cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR}/src OUTPUT_VARIABLE stem)
     string(MAKE_C_IDENTIFIER ${stem} stem)
     set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}_${stem}.o)
-    list(APPEND compiled ${object})
+    set(images ${CMAKE_CURRENT_BINARY_DIR}/${name}_${stem}_images.o)
+    list(APPEND objects ${object} ${images})
     add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d VERBATIM
       COMMAND ${icpx} ${_FLAGS} -std=c++20 -Wall -Wextra -Wno-missing-field-initializers
         # The pass for the device does not see that a kernel's registration has an effect.
@@ -96,14 +96,12 @@ function(xpufuse_compile_kernels name)
         -fvisibility=hidden -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
         ${platform} -DXPUFUSE_SUB_GROUP_SIZE=${_SUB_GROUP_SIZE}
         -MD -MF ${object}.d -c ${source} -o ${object})
+    # For each source apart, so that a change to one does not compile them all for every GPU again.
+    add_custom_command(OUTPUT ${images} DEPENDS ${object} VERBATIM
+      COMMAND ${with_ocloc} ${icpx} ${_FLAGS} ${link_flags} -fsycl-link
+        -fsycl-device-code-split=per_source ${object} -o ${images})
   endforeach()
-
-  set(images ${CMAKE_CURRENT_BINARY_DIR}/${name}_images.o)
-  add_custom_command(OUTPUT ${images} DEPENDS ${compiled} VERBATIM
-    COMMAND ${with_ocloc} ${icpx} ${_FLAGS} ${link_flags} -fsycl-link
-      -fsycl-device-code-split=per_source -fsycl-max-parallel-link-jobs=${cores}
-      ${compiled} -o ${images})
-  set(objects ${objects} ${compiled} ${images} PARENT_SCOPE)
+  set(objects ${objects} PARENT_SCOPE)
 endfunction()
 
 # The back end as the shared library `name`, from `objects`.

@@ -9,22 +9,17 @@ FetchContent_Declare(googletest
 FetchContent_MakeAvailable(googletest)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-# The program <backend>_tests: the operator tests, and further sources that define targets().
-# It is built only when named, so that installing the package does not wait for it.
-function(xpufuse_add_tests backend)
-  file(GLOB operator_tests CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/tests/cpp/*_test.cpp)
-  add_executable(${backend}_tests EXCLUDE_FROM_ALL ${operator_tests} ${ARGN})
-  target_include_directories(${backend}_tests PRIVATE ${PROJECT_SOURCE_DIR}/tests/cpp)
-  target_compile_options(${backend}_tests PRIVATE $<$<CONFIG:Release>:-O1>)
-  target_link_libraries(${backend}_tests PRIVATE
-    xpufuse_${backend} xpufuse_options GTest::gtest_main)
-  foreach(shard 0 1)
-    add_test(NAME ${backend}_${shard} COMMAND ${backend}_tests --gtest_brief=1)
-    # Threads that spin while they wait would starve the other shard.
-    set_tests_properties(${backend}_${shard} PROPERTIES
-      ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard};OMP_WAIT_POLICY=passive")
-  endforeach()
-endfunction()
+# What every back end's program runs. As one unit they compile in a quarter of the time, so each file
+# has a namespace of its own. clang-tidy and editors read them one by one, from a target never built.
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+foreach(name operator_tests operator_tests_one_by_one)
+  add_library(${name} OBJECT EXCLUDE_FROM_ALL ${sources})
+  target_include_directories(${name} PUBLIC . ${generated_include})
+  # The time goes into compiling the tests, not into running them.
+  target_compile_options(${name} PUBLIC -O1)
+  target_link_libraries(${name} PUBLIC xpufuse_options GTest::gtest_main)
+endforeach()
+set_target_properties(operator_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 if(TARGET xpufuse_cpu)
   add_subdirectory(cpu)

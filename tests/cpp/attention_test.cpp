@@ -4,7 +4,7 @@
 
 #include "fixture.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::attention_test {
 namespace {
 
 constexpr Index kHeads = 2;  // Of queries, which share one of keys and values.
@@ -190,4 +190,4 @@ TEST_P(AttentionTest, RefusesTensorsThatDoNotFit) {
 XPUFUSE_ON_EVERY_TARGET(AttentionTest);
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::attention_test

@@ -3,7 +3,7 @@
 
 #include "target.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::backend_test {
 namespace {
 
 constinit Backend backend{.name = "partial"};
@@ -80,4 +80,4 @@ TEST_F(PartialBackend, LeavesEachCallToItsWrapper) {
 }
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::backend_test

@@ -1,6 +1,6 @@
 #include "fixture.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::batch_norm_test {
 namespace {
 
 constexpr float kEps = 1e-5F;
@@ -133,4 +133,4 @@ TEST_P(BatchNormTest, RefusesWhatItCannotNormalise) {
 XPUFUSE_ON_EVERY_TARGET(BatchNormTest);
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::batch_norm_test

@@ -1,6 +1,6 @@
 #include "product_reference.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::conv2d_test {
 namespace {
 
 constexpr double kWinogradBound = 5e-6;
@@ -126,4 +126,4 @@ TEST_P(Conv2d, RefusesShapesThatDoNotFit) {
 XPUFUSE_ON_EVERY_TARGET(Conv2d);
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::conv2d_test

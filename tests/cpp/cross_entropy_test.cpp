@@ -5,7 +5,7 @@
 
 #include "fixture.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::cross_entropy_test {
 namespace {
 
 constexpr Index kIgnored = -100;
@@ -175,4 +175,4 @@ TEST_P(CrossEntropy, RefusesWhatItWouldOverrun) {
 XPUFUSE_ON_EVERY_TARGET(CrossEntropy);
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::cross_entropy_test

@@ -2,7 +2,7 @@
 
 #include "fixture.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::gated_test {
 namespace {
 
 // The gate is followed by the backward pass of both its projections.
@@ -93,4 +93,4 @@ TEST_P(Gated, RefusesWhatItWouldOverrun) {
 XPUFUSE_ON_EVERY_TARGET(Gated);
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::gated_test

@@ -1,6 +1,6 @@
 #include "fixture.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::group_norm_test {
 namespace {
 
 constexpr float kEps = 1e-5F;
@@ -115,4 +115,4 @@ TEST_P(GroupNormTest, RefusesGroupsThatDoNotDivide) {
 XPUFUSE_ON_EVERY_TARGET(GroupNormTest);
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::group_norm_test

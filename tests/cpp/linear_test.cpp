@@ -1,6 +1,6 @@
 #include "product_reference.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::linear_test {
 namespace {
 
 class Linear : public OperatorTest {
@@ -104,4 +104,4 @@ TEST_P(Linear, RefusesOutputsThatItWouldOverrun) {
 XPUFUSE_ON_EVERY_TARGET(Linear);
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::linear_test

@@ -4,7 +4,7 @@
 
 #include "fixture.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::log_probs_test {
 namespace {
 
 constexpr Index kIgnored = -100;
@@ -200,4 +200,4 @@ TEST_P(LogProbsTest, RefusesWhatItWouldOverrun) {
 XPUFUSE_ON_EVERY_TARGET(LogProbsTest);
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::log_probs_test

@@ -1,6 +1,6 @@
 #include "fixture.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::optimizers_test {
 namespace {
 
 struct Element {
@@ -119,4 +119,4 @@ TEST_P(Optimizers, ChecksEveryParameterBeforeChangingAny) {
 XPUFUSE_ON_EVERY_TARGET(Optimizers);
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::optimizers_test

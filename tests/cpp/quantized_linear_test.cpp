@@ -5,7 +5,7 @@
 #include "common/quantized.h"
 #include "fixture.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::quantized_linear_test {
 namespace {
 
 constexpr std::array kKinds{Quantization::int8, Quantization::int4, Quantization::nf4};
@@ -190,4 +190,4 @@ TEST_P(QuantizedLinear, RefusesAWeightThatItWouldOverrun) {
 XPUFUSE_ON_EVERY_TARGET(QuantizedLinear);
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::quantized_linear_test

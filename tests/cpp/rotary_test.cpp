@@ -2,7 +2,7 @@
 
 #include "fixture.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::rotary_test {
 namespace {
 
 class RotaryTest : public OperatorTest {
@@ -66,4 +66,4 @@ TEST_P(RotaryTest, RefusesWhatDoesNotFit) {
 XPUFUSE_ON_EVERY_TARGET(RotaryTest);
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::rotary_test

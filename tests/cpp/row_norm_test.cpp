@@ -2,7 +2,7 @@
 
 #include "fixture.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::row_norm_test {
 namespace {
 
 constexpr float kEps = 1e-5F;
@@ -120,4 +120,4 @@ TEST_P(RowNormTest, RefusesWhatDoesNotFit) {
 XPUFUSE_ON_EVERY_TARGET(RowNormTest);
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::row_norm_test

@@ -2,7 +2,7 @@
 
 #include "fixture.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::softmax_test {
 namespace {
 
 constexpr float kScale = 0.75F;
@@ -68,4 +68,4 @@ TEST_P(SoftmaxTest, RefusesAMaskThatDoesNotBroadcast) {
 XPUFUSE_ON_EVERY_TARGET(SoftmaxTest);
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::softmax_test

@@ -1,6 +1,6 @@
 #include "fixture.h"
 
-namespace xpufuse::test {
+namespace xpufuse::test::steps_test {
 namespace {
 
 Step step(std::string_view name, const Tensor& operand = {}, const Tensor& grad_operand = {}) {
@@ -154,4 +154,4 @@ TEST_P(Steps, RefuseWhatTheyWouldMisread) {
 XPUFUSE_ON_EVERY_TARGET(Steps);
 
 }  // namespace
-}  // namespace xpufuse::test
+}  // namespace xpufuse::test::steps_test

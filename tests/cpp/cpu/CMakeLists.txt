@@ -1,6 +1,12 @@
-xpufuse_add_tests(cpu targets.cpp buffer_pool_test.cpp)
-# The time goes into compiling these, not into running them.
-target_compile_options(cpu_tests PRIVATE -O1)
+# Built only when named, so that installing the package does not wait for it.
+add_executable(cpu_tests EXCLUDE_FROM_ALL targets.cpp buffer_pool_test.cpp)
+target_link_libraries(cpu_tests PRIVATE operator_tests xpufuse_cpu)
+foreach(shard 0 1)
+  add_test(NAME cpu_${shard} COMMAND cpu_tests --gtest_brief=1)
+  # Threads that spin while they wait would starve the other shard.
+  set_tests_properties(cpu_${shard} PROPERTIES
+    ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=${shard};OMP_WAIT_POLICY=passive")
+endforeach()
 if(XPUFUSE_SANITIZE AND XPUFUSE_WIDEST_ONLY)
   set_property(SOURCE buffer_pool_test.cpp PROPERTY COMPILE_DEFINITIONS XPUFUSE_WIDEST_ONLY)
 endif()

@@ -1,15 +1,11 @@
 # The tests compile once, and link to the back end and to its build with the device sanitizer.
-file(GLOB operator_tests CONFIGURE_DEPENDS ../*_test.cpp)
 add_library(sycl_test_objects OBJECT EXCLUDE_FROM_ALL
-  ${operator_tests} targets.cpp products_test.cpp lru_cache_test.cpp stream_test.cpp)
-target_include_directories(sycl_test_objects PRIVATE .. ${generated_include})
-target_compile_options(sycl_test_objects PRIVATE -O1)
-target_link_libraries(sycl_test_objects PUBLIC
-  xpufuse_options xpufuse_sycl_runtime GTest::gtest_main)
+  targets.cpp products_test.cpp lru_cache_test.cpp stream_test.cpp)
+target_link_libraries(sycl_test_objects PUBLIC operator_tests xpufuse_sycl_runtime)
 
 function(xpufuse_add_sycl_tests name sub_group_size sanitized)
   add_executable(${name}_tests EXCLUDE_FROM_ALL)
-  target_link_libraries(${name}_tests PRIVATE sycl_test_objects xpufuse_${name})
+  target_link_libraries(${name}_tests PRIVATE operator_tests sycl_test_objects xpufuse_${name})
   get_target_property(runtime xpufuse_${name} BUILD_RPATH)
   set_target_properties(${name}_tests PROPERTIES BUILD_RPATH "${runtime}")
   add_test(NAME ${name} COMMAND ${name}_tests --gtest_brief=1)
