@@ -22,6 +22,7 @@ JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip --disable-pip-version-check
+INSTALL_PACKAGES ?= $(PIP) install --no-compile
 # scikit-build-core reads the same variable, and two versions would each rebuild the shared build.
 CMAKE := $(or $(CMAKE_EXECUTABLE),$(VENV)/bin/cmake)
 CONFIGURE := $(CMAKE) -G Ninja -S . -B
@@ -154,7 +155,7 @@ $(VENV)/build.installed $(VENV)/lint.installed $(VENV)/uv.installed $(VENV)/audi
 # Each of these files lists the requirements that were last installed for its group.
 $(VENV)/%.installed: pyproject.toml $(VENV)/pyvenv.cfg
 	@$(PY) scripts/requirements.py $* > $@.new
-	cmp -s $@.new $@ || $(PIP) install --no-compile $(PIP_FLAGS) -r $@.new
+	cmp -s $@.new $@ || $(INSTALL_PACKAGES) $(PIP_FLAGS) -r $@.new
 	@mv $@.new $@
 
 $(SHARED_BUILD)/installed: $(VENV)/build.installed $(NATIVE_SOURCES)
