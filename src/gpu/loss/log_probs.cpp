@@ -56,11 +56,14 @@ struct FoldRow {
     const float largest = team.max(own.largest);
     const float top = -team.max(own.largest == largest ? -own.top : -kInfinity);
     if (own.top != top) own.yield_to(largest, top, rows.shaping);
+    // At once: the optimizer of SYCL's CPU device loses `top` across the barriers of the sums.
+    const bool writes = is_used && team.member() == 0;
+    if (writes) rows.summaries[row] = {largest, top};
     const auto [mass, weighted] = team.sums(std::array{own.others.mass, own.others.weighted});
     const auto [squares, total] = team.sums(std::array{own.others.squares, own.total});
-    if (is_used && team.member() == 0) {
-      rows.summaries[row] = {largest, top, total, {mass, weighted, squares}};
-    }
+    if (!writes) return;
+    rows.summaries[row].total = total;
+    rows.summaries[row].others = {mass, weighted, squares};
   }
 
   // Also keeps the logits of the targets.
