@@ -28,7 +28,8 @@ Library load_library() {
   if (library == nullptr) return {.error = dlerror()};
   // Its name is the same for every runtime, and another one must not get our queue.
   void* onednn = dlopen("libdnnl.so.3", RTLD_NOW | RTLD_NOLOAD);
-  if (onednn != nullptr && sycl_runtime_of(onednn) != sycl_runtime_of(library)) {
+  void* back_end = dlopen(own.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+  if (onednn != nullptr && sycl_runtime_of(onednn) != sycl_runtime_of(back_end)) {
     return {.error = "libdnnl.so.3 was built for another SYCL runtime"};
   }
   return {reinterpret_cast<decltype(Library::make_primitives)>(
