@@ -77,6 +77,7 @@ struct ShortProduct {
 #pragma unroll
       for (int i = 0; i < kVectorWidth; ++i) {
         if (row + i * kApart >= rows.count) break;
+        // NOLINTNEXTLINE(misc-const-correctness): some visits write there.
         float* const first = matrix + (row + i * kApart) * pitch + column;
 #pragma unroll
         for (int j = 0; j < kVectorWidth; ++j) {
